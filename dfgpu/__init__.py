@@ -1,0 +1,41 @@
+"""Decision Flow: exact, batched sampling of Ising and related models on a GPU or CPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing dfgpu, and the command's help, cost almost nothing.
+_EXPORTS = {
+    "errors": ["DfgpuError", "TooLargeError"],
+    "backend": ["get_backend"],
+    "models": ["FactorGraph", "Ising", "Model", "Qubo"],
+    "models.generators": ["chain", "lattice", "potts", "sherrington_kirkpatrick"],
+    "models.conversion": ["convert"],
+    "flow.bridges": ["bridge"],
+    "flow.chain": ["MarkovChain"],
+    "flow.decision": ["Flow", "decision_flow"],
+    "methods.metropolis": ["Metropolis"],
+    "methods.planner": ["plan", "sample", "solve"],
+    "methods.records": ["Plan", "Result"],
+    "methods.sampler": ["Sampler"],
+    "io": ["load", "save"],
+    "jobs": ["open_samples", "stream", "sweep"],
+    "analysis": ["compare", "report"],
+}
+_HOME = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOME)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "dimod":
+            return importlib.import_module("dfgpu.dimod")
+        if name not in _HOME:
+            raise AttributeError(f"module 'dfgpu' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"dfgpu.{_HOME[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,19 @@
+"""Where arrays live and how work is spread. The only package that tells CuPy from NumPy."""
+
+from dfgpu.backend.choice import BACKENDS, get_backend
+from dfgpu.backend.device import MAX_ELEMENTS, Array, Backend, Namespace, spans
+from dfgpu.backend.memory import format_bytes
+from dfgpu.backend.random import Streams, derive_key
+
+__all__ = [
+    "BACKENDS",
+    "MAX_ELEMENTS",
+    "Array",
+    "Backend",
+    "Namespace",
+    "Streams",
+    "derive_key",
+    "format_bytes",
+    "get_backend",
+    "spans",
+]

@@ -1,0 +1,118 @@
+"""The backend: an array namespace, a device, a memory budget and a way to spread work."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from dfgpu.backend.memory import format_bytes, free_host_memory
+from dfgpu.backend.threads import parallel_map, serial_blas
+from dfgpu.errors import TooLargeError
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+# CuPy can be silently wrong on larger arrays, and a plan must hold on every backend.
+MAX_ELEMENTS = 2**31 - 1
+_SHARE_OF_FREE_MEMORY = 0.8
+# Asking the system for its free memory takes longer than a job this small.
+_ALWAYS_FITS = 16 << 20
+
+
+def spans(total: int, longest: int) -> list[slice]:
+    """`range(total)` cut into the fewest nearly equal slices of at most `longest`."""
+    count = -(-total // max(longest, 1))
+    return [slice(total * k // count, total * (k + 1) // count) for k in range(count)]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """NumPy on the CPU, unless a subclass says otherwise.
+
+    `piece` is the number of float64 elements that one task should work on: what fits the cache
+    on a CPU, and what fills the card on a GPU. `memory` is the budget in bytes, if one was set.
+    """
+
+    name: str = "numpy"
+    xp: Namespace = np
+    device: Any = "cpu"
+    threads: int = 1
+    piece: int = 1 << 16
+    memory: int | None = None
+    reason: str = "as asked"
+
+    def asarray(self, values: Any, dtype: Any = None) -> Array:
+        return self.xp.asarray(values, dtype=dtype, device=self.device)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        return self.xp.empty(shape, dtype=dtype or self.xp.float64, device=self.device)
+
+    def full(self, shape: int | tuple[int, ...], value: float, dtype: Any = None) -> Array:
+        return self.xp.full(shape, value, dtype=dtype or self.xp.float64, device=self.device)
+
+    def arange(self, start: int, stop: int | None = None, dtype: Any = None) -> Array:
+        return self.xp.arange(start, stop, dtype=dtype or self.xp.int64, device=self.device)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """Bring an array to the host. On a GPU this waits, so keep it out of step loops."""
+        return np.asarray(array)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        """`array[indices]` along the first axis, for indices of any shape."""
+        xp = self.xp
+        if indices.ndim == 1:
+            return xp.take(array, indices, axis=0)
+        rows = xp.take(array, xp.reshape(indices, (-1,)), axis=0)
+        return xp.reshape(rows, (*indices.shape, *array.shape[1:]))
+
+    def fuse(self, function: Callable[..., Value]) -> Callable[..., Value]:
+        """An elementwise function of arrays, as one kernel where the device can do that."""
+        return function
+
+    def synchronize(self) -> None:
+        """Wait until queued work is done."""
+
+    def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
+        """`function` of each item, in order, over this backend's threads."""
+        return parallel_map(function, items, self.threads)
+
+    def working(self) -> AbstractContextManager[None]:
+        """Wrap a run of `map` calls: BLAS's idle threads would otherwise spin against ours."""
+        return serial_blas()
+
+    def free_memory(self) -> int:
+        return free_host_memory()
+
+    def budget(self) -> int:
+        """Bytes that a job may allocate now."""
+        return self.memory or int(_SHARE_OF_FREE_MEMORY * self.free_memory())
+
+    def comfortable(self, on_cpu: int) -> int:
+        """Bytes worth spending to avoid recomputing. A CPU's memory is shared with other work."""
+        return min(self.budget(), on_cpu)
+
+    def fits(self, needed: float) -> bool:
+        return (self.memory is None and needed <= _ALWAYS_FITS) or needed <= self.budget()
+
+    def require(self, needed: float, job: str, way_out: str) -> None:
+        """Refuse `job`, before it allocates, unless `needed` bytes are within the budget."""
+        if not self.fits(needed):
+            exactly = f" ({int(needed):,} bytes)" if needed < 1e21 else ""
+            raise TooLargeError(
+                f"{job} needs {format_bytes(needed)}{exactly} but the memory budget is "
+                f"{format_bytes(self.budget())}; {way_out}"
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """What `dfgpu info` shows."""
+        return {
+            "backend": self.name,
+            "reason": self.reason,
+            "device": str(self.device),
+            "threads": self.threads,
+            "memory_budget": self.budget(),
+        }

@@ -1,0 +1,68 @@
+"""How much memory and how many cores this process may use, container limits included."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dfgpu.errors import DfgpuError
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+_PREFIXES = " KMGTPE"
+
+
+def format_bytes(count: float) -> str:
+    """Such as "1.5 GB", in decimal units."""
+    if count >= 1e21:
+        return f"10^{math.log10(count):.0f} bytes"
+    power = int(math.log10(max(count, 1)) // 3)
+    return f"{count / 1000**power:.4g} {_PREFIXES[power].strip()}B"
+
+
+def parse_bytes(size: float | str) -> int:
+    """A number of bytes, or text such as "4GB" or "512 MiB"."""
+    found = re.fullmatch(r"(\d+\.?\d*(?:E\+?\d{1,2})?) *(?:([KMGTP])(I?))?B?", str(size).upper())
+    if not found or float(found[1]) == 0:
+        raise DfgpuError(f"cannot read the memory size {size!r}; give bytes, or text such as 4GB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** _PREFIXES.index(found[2] or " "))
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's groups and their ancestors, any of which may set a limit."""
+    for line in _read(OWN_CGROUPS):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+            yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def _read(*paths: Path) -> list[str]:
+    return [word for path in paths if os.access(path, os.R_OK) for word in path.read_text().split()]
+
+
+def free_host_memory() -> int:
+    import psutil
+
+    free = int(psutil.virtual_memory().available)
+    for folder in _cgroup_folders("memory"):
+        limit = _read(folder / "memory.max", folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit() and int(limit[0]) < 1 << 60:
+            used = _read(folder / "memory.current", folder / "memory.usage_in_bytes") or ["0"]
+            words = _read(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            # The file cache counts as used, but the kernel gives it back on demand.
+            cache = sum(int(stat.get(name, 0)) for name in ("inactive_file", "active_file"))
+            free = min(free, int(limit[0]) - max(int(used[0]) - cache, 0))
+    return max(free, 0)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for folder in _cgroup_folders("cpu"):
+        quota = _read(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores or 1, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores or 1

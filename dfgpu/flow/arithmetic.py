@@ -1,0 +1,138 @@
+"""Sums and products of weights, held as they are or as logs. Kernels are written over either.
+
+Plain weights are fast, and lose accuracy only by underflow. Whoever uses them bounds that loss,
+and turns to logs where the bound fails.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from dfgpu.backend import Array, Backend, Namespace, spans
+
+# Below this, exp is both irrelevant beside 1 and, on a CPU, much slower.
+_NEGLIGIBLE_LOG = -60.0
+_LOWEST = -1.7e308
+
+
+def safe_log(xp: Namespace, weights: Array) -> Array:
+    """log, with 0 going quietly to -inf."""
+    with np.errstate(divide="ignore"):
+        return xp.log(weights)
+
+
+def peak_of(xp: Namespace, logs: Array, axis: int | tuple[int, ...]) -> Array:
+    """The maximum, keeping the axis; 0 where all are -inf, so that it can be subtracted."""
+    peak = xp.max(logs, axis=axis, keepdims=True)
+    return xp.where(peak > -math.inf, peak, 0.0)
+
+
+def logsumexp(xp: Namespace, logs: Array, axis: int = -1) -> Array:
+    peak = xp.max(logs, axis=axis, keepdims=True)
+    gaps = xp.maximum(logs - xp.maximum(peak, _LOWEST), _NEGLIGIBLE_LOG)
+    return xp.log(xp.sum(xp.exp(gaps), axis=axis)) + xp.squeeze(peak, axis=axis)
+
+
+def rescaled_product(xp: Namespace, left: Array, right: Array) -> Array:
+    """log(exp(left) @ exp(right)) by one matmul, with each row and column scaled apart.
+
+    Exact when the rows of `left`, or the columns of `right`, each span less than about 600.
+    """
+    rows, columns = peak_of(xp, left, -1), peak_of(xp, right, -2)
+    return safe_log(xp, xp.exp(left - rows) @ xp.exp(right - columns)) + rows + columns
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Weights as they are."""
+
+    backend: Backend
+    is_log: ClassVar[bool] = False
+    zero: ClassVar[float] = 0.0
+    one: ClassVar[float] = 1.0
+
+    def from_log(self, logs: Array) -> Array:
+        return self.backend.xp.exp(logs)
+
+    def to_log(self, values: Array) -> Array:
+        return safe_log(self.backend.xp, values)
+
+    def from_weights(self, weights: Array) -> Array:
+        return weights
+
+    def relative(self, values: Array) -> Array:
+        """Plain weights in proportion to the values along the last axis, for a draw."""
+        return values
+
+    def multiply(self, left: Array, right: Array) -> Array:
+        return left * right
+
+    def add(self, left: Array, right: Array) -> Array:
+        return left + right
+
+    def accumulate(self, total: Array, term: Array) -> Array:
+        """`add`, free to overwrite `total`."""
+        total += term
+        return total
+
+    def sum(self, values: Array, axis: int) -> Array:
+        return self.backend.xp.sum(values, axis=axis)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return left @ right
+
+
+@dataclass(frozen=True)
+class Log:
+    """Logs of weights. `narrow` promises the condition of `rescaled_product`."""
+
+    backend: Backend
+    narrow: bool = False
+    is_log: ClassVar[bool] = True
+    zero: ClassVar[float] = -math.inf
+    one: ClassVar[float] = 0.0
+
+    def from_log(self, logs: Array) -> Array:
+        return logs
+
+    def to_log(self, values: Array) -> Array:
+        return values
+
+    def from_weights(self, weights: Array) -> Array:
+        return safe_log(self.backend.xp, weights)
+
+    def relative(self, values: Array) -> Array:
+        xp = self.backend.xp
+        return xp.exp(values - peak_of(xp, values, -1))
+
+    def multiply(self, left: Array, right: Array) -> Array:
+        return left + right
+
+    def add(self, left: Array, right: Array) -> Array:
+        return self.backend.xp.logaddexp(left, right)
+
+    accumulate = add
+
+    def sum(self, values: Array, axis: int) -> Array:
+        return logsumexp(self.backend.xp, values, axis)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        xp = self.backend.xp
+        if self.narrow:
+            return rescaled_product(xp, left, right)
+        stack = math.prod(np.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
+        inner, columns = right.shape[-2:]
+        room = max(4 * self.backend.piece // stack, 1)
+        bands = []
+        for rows in spans(left.shape[-2], room // (inner * columns)):
+            sums = [
+                logsumexp(xp, left[..., rows, part, None] + right[..., None, part, :], -2)
+                for part in spans(inner, max(room // columns, 32))
+            ]
+            bands.append(sums[0] if len(sums) == 1 else logsumexp(xp, xp.stack(sums), 0))
+        return bands[0] if len(bands) == 1 else xp.concat(bands, axis=-2)
+
+
+Arithmetic = Linear | Log

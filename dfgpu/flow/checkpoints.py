@@ -1,0 +1,84 @@
+"""Reading a recursion's states in reverse when they do not all fit in memory.
+
+Desirabilities are computed from the last step to the first, and chains need them from the first
+to the last. So a few are kept, and the segment after each is computed again when it is reached.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+State = TypeVar("State")
+
+
+class Schedule(NamedTuple):
+    """The steps at which segments start, and the most bytes held at once."""
+
+    starts: tuple[int, ...]
+    peak: int
+
+
+def _cut(made: Sequence[int], live: Sequence[int], room: int) -> Schedule | None:
+    starts, kept, segment, peak = [0], live[0], 0, 0
+    for step, size in enumerate(made):
+        if segment and kept + segment + size > room:
+            starts.append(step)
+            kept, segment = kept + live[step], 0
+        segment += size
+        peak = max(peak, kept + segment)
+    return Schedule(tuple(starts), peak) if peak <= room else None
+
+
+def schedule(made: Sequence[int], live: Sequence[int], room: Callable[[], int]) -> Schedule:
+    """The fewest segments that fit `room()` bytes, or else the least memory that any need.
+
+    Step k allocates `made[k]` bytes, and restarting before it takes `live[k]` bytes.
+    """
+    everything = Schedule((0,), sum(made) + (live[0] if made else 0))
+    if everything.peak <= 1 << 12 or everything.peak <= (allowed := room()):
+        return everything
+    while (found := _cut(made, live, allowed)) is None:
+        allowed = max(math.ceil(allowed * 1.05), max(made))
+    return found
+
+
+class Checkpoints(Generic[State]):
+    """Runs `state = advance(state, k)` for each step k, and replays it backwards by segments."""
+
+    def __init__(
+        self,
+        first: State,
+        advance: Callable[[State, int], State],
+        steps: int,
+        starts: Sequence[int],
+    ) -> None:
+        self._advance = advance
+        self._segments = [range(*ends) for ends in itertools.pairwise([*starts, steps])]
+        self._kept = [first]
+        for segment in self._segments[:-1]:
+            for step in segment:
+                first = advance(first, step)
+            self._kept.append(first)
+        self._latest: list[State] | None = self._states(-1)
+        self.last = self._latest[-1]
+
+    @property
+    def recomputes(self) -> bool:
+        return len(self._segments) > 1
+
+    def _states(self, number: int) -> list[State]:
+        steps = self._segments[number]
+        return list(itertools.accumulate(steps, self._advance, initial=self._kept[number]))
+
+    def backwards(self) -> Iterator[tuple[range, list[State]]]:
+        """Each segment's steps, last segment first, with the state before each and after all.
+
+        The list is emptied when the next segment is asked for; keep no reference into it.
+        """
+        for number in reversed(range(len(self._segments))):
+            states = list(self._latest or self._states(number))
+            if self.recomputes:
+                self._latest = None
+            yield self._segments[number], states
+            states.clear()

@@ -1,0 +1,92 @@
+"""State costs q_t(x), and the stage that applies them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import Array
+from dfgpu.errors import DfgpuError
+from dfgpu.flow.arithmetic import Arithmetic
+from dfgpu.flow.batching import batch_length
+from dfgpu.flow.prior import Mover, Prior, Stage
+from dfgpu.models.inputs import real_array
+
+
+class StateCosts:
+    """Checked costs: `at[t]` has shape (members, states), for each time before the last.
+
+    They are given as (states,) for all times, as (steps, states) or a list by time, as
+    (batch, steps, states), or as a function of t. An infinite cost forbids the state.
+    """
+
+    def __init__(self, prior: Prior, given: Any) -> None:
+        times = range(prior.steps)
+        if callable(given):
+            costs = [self._checked(given(t)) for t in times]
+        elif isinstance(given, Sequence) and given and np.ndim(given[0]) == 1:
+            costs = [self._checked(cost) for cost in given]
+        elif (whole := self._checked(given)).ndim < 2:
+            costs = [whole] * prior.steps
+        else:
+            costs = list(np.moveaxis(whole, -2, 0))
+        if len(costs) != prior.steps:
+            raise DfgpuError(
+                f"state_cost has {len(costs)} rows but the prior has {prior.steps} steps; "
+                "give one row for all times, or one for each t from 0 to steps - 1"
+            )
+        for t, cost in enumerate(costs):
+            if cost.ndim not in (1, 2) or cost.shape[-1] != prior.num_states(t):
+                raise DfgpuError(
+                    f"state_cost at t = {t} has shape {cost.shape}, "
+                    f"but there are {prior.num_states(t)} states"
+                )
+        lengths = {f"state_cost at t = {t}": len(c) for t, c in enumerate(costs) if c.ndim == 2}
+        self.batch = batch_length(**lengths)
+        rows = {id(cost): np.atleast_2d(cost) for cost in costs}
+        self.at = [rows[id(cost)] for cost in costs]
+        # Taking out each time's least cost keeps every factor at most 1, so nothing overflows.
+        least = {id(cost): np.nan_to_num(cost.min(axis=1), posinf=0.0) for cost in rows.values()}
+        self.least = [least[id(cost)] for cost in self.at]
+
+    @staticmethod
+    def _checked(cost: Any) -> np.ndarray:
+        return real_array("state_cost", cost, allow=np.inf)
+
+    def member(self, number: int) -> list[np.ndarray]:
+        return [cost[number % len(cost)] for cost in self.at]
+
+    def stages(self, prior: Prior, start: int, stop: int, arithmetic: Arithmetic) -> list[Stage]:
+        """The prior's steps, each weighted by exp(least cost - cost) of the state it leaves."""
+        factors: dict[int, Array] = {}
+        stages: list[Stage] = []
+        for t in range(start, stop):
+            cost = self.at[t]
+            if id(cost) not in factors:
+                logs = arithmetic.backend.asarray(self.least[t][:, None] - cost)
+                factors[id(cost)] = arithmetic.from_log(logs)
+            (step,) = prior.stages(t, t + 1, arithmetic)
+            stages.append(_Costly(step, factors[id(cost)], arithmetic))
+        return stages
+
+
+@dataclass(frozen=True)
+class _Costly:
+    step: Stage
+    factor: Array
+    arithmetic: Arithmetic
+    steps = 1
+
+    @property
+    def choices(self) -> int:
+        return self.step.choices
+
+    def push(self, law: Array) -> Array:
+        return self.step.push(self.arithmetic.multiply(law, self.factor))
+
+    def pull(self, desirability: Array) -> Array:
+        return self.arithmetic.multiply(self.step.pull(desirability), self.factor)
+
+    def mover(self, desirability: Array, chains: int) -> Mover:
+        return self.step.mover(desirability, chains)

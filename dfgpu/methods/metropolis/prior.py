@@ -1,0 +1,158 @@
+"""The Metropolis prior on the 2^N states of an Ising or QUBO model."""
+
+import copy
+import functools
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import MAX_ELEMENTS, Backend, format_bytes
+from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
+from dfgpu.flow.arithmetic import Arithmetic, Log, logsumexp, safe_log
+from dfgpu.flow.batching import batch_length
+from dfgpu.flow.chain import checked_laws
+from dfgpu.flow.prior import Edges, Stage
+from dfgpu.methods.metropolis.blocks import BlockMatrices, block_entries, block_stages, partition
+from dfgpu.methods.metropolis.rule import RULES, Rule, spin_of
+from dfgpu.methods.metropolis.sites import SiteStep, table_entries
+from dfgpu.methods.problem import Problem
+from dfgpu.models.base import log_weights_of
+
+SCANS = ("sweep", "random")
+MAX_SPINS = 30
+MAX_STEPS = 10**6
+
+
+class Metropolis:
+    """Single-site updates at inverse temperature `beta`; bit i of a state is 1 where spin i is +1.
+
+    Step t updates site t mod N if `scan` is "sweep", or a uniform site if it is "random". `rule`
+    is "metropolis" or "heat-bath". `steps` defaults to ten sweeps. `initial` is a state's index
+    or a law over all states, and is uniform by default. A list of models or betas is a batch.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        beta: Any = 1.0,
+        steps: int | None = None,
+        scan: str = "sweep",
+        rule: str = "metropolis",
+        initial: Any = None,
+    ) -> None:
+        problem = Problem.of(model, beta)
+        spins = [one.to_ising() for one in problem.quadratic("the Metropolis prior")]
+        self.num_sites = count = problem.model.num_variables
+        if count > MAX_SPINS:
+            raise TooLargeError(
+                f"the Metropolis prior holds tables of 2^{count} states, "
+                f"{format_bytes(8 << count)} each, and stops at {MAX_SPINS} spins; "
+                "use method 'auto'"
+            )
+        self.steps = whole_number("steps", 10 * count if steps is None else steps, most=MAX_STEPS)
+        if self.steps and not count:
+            raise DfgpuError("a model with no variables has no site to update; use steps=0")
+        self.scan, betas = one_of("scan", scan, SCANS), problem.betas[:, None]
+        self._rule = Rule(
+            one_of("rule", rule, RULES),
+            log_weights_of(np.array([one.linear for one in spins]), -betas),
+            log_weights_of(np.array([one.coupling_matrix() for one in spins]), -betas[..., None]),
+        )
+        self._initial = self._checked_initial(initial)
+        listed = isinstance(self._initial, np.ndarray) and self._initial.ndim == 2
+        self.batch = batch_length(model=problem.batch, initial=len(initial) if listed else None)
+        self._blocks = partition(self._rule) if scan == "sweep" else None
+        self._kernels: dict[Arithmetic, dict[range, Any]] = {}
+
+    def _checked_initial(self, initial: Any) -> np.ndarray | int | None:
+        states = self.num_states(0)
+        if initial is None:
+            return None
+        if np.ndim(initial) == 0:
+            return whole_number("the initial state", initial, most=states - 1)
+        law = checked_laws("initial", initial)
+        if law.ndim > 2 or law.shape[-1] != states:
+            raise DfgpuError(f"initial must be a state's index or a law over all {states} states")
+        return law
+
+    def num_states(self, t: int) -> int:
+        return 1 << self.num_sites
+
+    def log_initial(self) -> np.ndarray:
+        if isinstance(self._initial, np.ndarray):
+            return np.atleast_2d(safe_log(np, self._initial))
+        if self._initial is None:
+            return np.full((1, self.num_states(0)), -self.num_sites * np.log(2))
+        logs = np.full((1, self.num_states(0)), -np.inf)
+        logs[0, self._initial] = 0.0
+        return logs
+
+    def _sites_at(self, t: int) -> range:
+        count = self.num_sites
+        return range(t % count, t % count + 1) if self.scan == "sweep" else range(count)
+
+    def block_runs(self, start: int, stop: int) -> list[range]:
+        """The sites of each stage, in plain weights."""
+        runs, t = [], start
+        while t < stop:
+            sites = self._sites_at(t)
+            if self._blocks:
+                end = next(block.stop for block in self._blocks if sites.start in block)
+                sites = range(sites.start, min(end, sites.start + stop - t))
+            runs.append(sites)
+            t += len(sites) if self.scan == "sweep" else 1
+        return runs
+
+    def stages(self, start: int, stop: int, arithmetic: Arithmetic) -> list[Stage]:
+        kernels = self._kernels.setdefault(arithmetic, {})
+        # In logs a block costs more exponentials than its sites do one at a time.
+        blocks = None if arithmetic.is_log else self._blocks
+        runs = (
+            self.block_runs(start, stop) if blocks else [*map(self._sites_at, range(start, stop))]
+        )
+        for sites in runs:
+            if sites not in kernels:
+                if not blocks and table_entries(self._rule, sites) > MAX_ELEMENTS:
+                    raise TooLargeError("this prior needs over 2^31 chances; use scan='sweep'")
+                build = BlockMatrices if blocks else SiteStep
+                kernels[sites] = build(self._rule, sites, arithmetic)
+        run = [kernels[sites] for sites in runs]
+        return block_stages(run, blocks) if blocks else run
+
+    def kernel_bytes(self, *, in_logs: bool) -> int:
+        if self._blocks and not in_logs:
+            return 24 * sum(block_entries(self._rule, block) for block in self._blocks)
+        return self._site_bytes
+
+    @functools.cached_property
+    def _site_bytes(self) -> int:
+        groups = set(map(self._sites_at, range(min(self.steps, self.num_sites))))
+        return 8 * sum(table_entries(self._rule, sites) for sites in groups)
+
+    def edges(self, t: int) -> Edges:
+        rule, sites = self._rule, self._sites_at(t)
+        scope, logs = list(range(self.num_sites - 1, -1, -1)), Log(Backend())
+        fields = (rule.pull_on(site, scope) + rule.fields[:, site, None] for site in sites)
+        costs = [
+            2 * field * spin_of(site, scope) for site, field in zip(sites, fields, strict=True)
+        ]
+        stay, flip = rule.chances(logs, np.stack(costs, axis=-1))
+        moves = np.concat([logsumexp(np, stay)[..., None], flip], axis=-1) - np.log(len(sites))
+        states = np.arange(self.num_states(t))
+        targets = states[:, None] ^ np.array([0, *(1 << site for site in sites)])
+        return Edges(states.repeat(len(sites) + 1), targets.ravel(), moves.reshape(len(moves), -1))
+
+    def member(self, number: int) -> "Metropolis":
+        one, rule = copy.copy(self), self._rule
+        if len(rule.fields) > 1:
+            one._rule = Rule(rule.name, rule.fields[None, number], rule.couplings[None, number])
+            one._kernels = {}
+        if isinstance(self._initial, np.ndarray) and self._initial.ndim == 2:
+            one._initial = self._initial[number % len(self._initial)]
+        one.batch = None
+        return one
+
+    def __repr__(self) -> str:
+        how = f"{self.scan} scan, {self._rule.name} rule"
+        return f"Metropolis({self.num_sites} spins, {self.steps:,} steps, {how})"

@@ -1,0 +1,96 @@
+"""`method="metropolis"`: the ends of Decision Flow's paths, as exact samples."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import Array, Backend
+from dfgpu.flow.arithmetic import Linear
+from dfgpu.flow.decision import Flow
+from dfgpu.flow.recursions import table_schedule
+from dfgpu.flow.tables import Table, summed_to
+from dfgpu.methods.metropolis.prior import Metropolis
+from dfgpu.methods.problem import FREE, Problem
+from dfgpu.methods.records import Plan, Result
+from dfgpu.methods.sampler import Advance, Progress, Rows, Sampler
+from dfgpu.models.base import log_weights_of
+
+
+def plan(
+    problem: Problem,
+    backend: Backend,
+    *,
+    steps: int | None = None,
+    scan: str = "sweep",
+    rule: str = "metropolis",
+    initial: Any = None,
+) -> Plan:
+    models, betas = list(problem.quadratic("method 'metropolis'")), problem.betas
+    prior = Metropolis(models, beta=betas, steps=steps, scan=scan, rule=rule, initial=initial)
+    runs = prior.block_runs(0, prior.steps)
+    chosen, memory = table_schedule(prior, [0] * (len(runs) + 1), problem.members, Linear(backend))
+    job = f"the Metropolis prior on {prior.num_sites} spins with {prior.steps:,} steps"
+    backend.require(memory, job, "use method 'auto', fewer steps or a smaller batch")
+    choices = sum(1 << len(sites) if scan == "sweep" else len(sites) + 1 for sites in runs)
+    passes = 2 if len(chosen.starts) == 1 else 3
+    work = 2.0 * passes * choices * problem.members * prior.num_states(0)
+    details = {"steps": prior.steps, "scan": scan, "rule": rule, "segments": len(chosen.starts)}
+    return Plan("metropolis", True, memory, work, backend.name, details, route=prior)
+
+
+def solve(problem: Problem, plan: Plan, backend: Backend, progress: Progress) -> Sampler:
+    energies = np.array([model.all_energies() for model in problem.models])
+    log_target = log_weights_of(energies, problem.betas[:, None])
+    del energies
+    for site in np.flatnonzero((problem.clamps != FREE).any(axis=0)):
+        clamp = problem.clamps[:, site, None]
+        bit = np.arange(log_target.shape[1]) >> site & 1
+        log_target = np.where((clamp == FREE) | (clamp == bit), log_target, -np.inf)
+    flow = Flow(plan.route, log_target, None, backend)
+    progress("solving", 0.5)
+    flow.prepare()
+    progress("solving", 0.5)
+    return MetropolisSampler(problem, plan, flow)
+
+
+class MetropolisSampler(Sampler):
+    """`flow` gives whole paths and everything else about the chain."""
+
+    def __init__(self, problem: Problem, plan: Plan, flow: Flow) -> None:
+        super().__init__(problem, plan, flow.backend, flow.log_z)
+        self.flow = flow
+
+    def _draw(self, rows: range, seed: int, on_device: bool, advance: Advance) -> Result:
+        backend, out = self.backend, Rows(self, len(rows), on_device)
+        xp, count = backend.xp, self.problem.model.num_variables
+        sites = backend.arange(count, dtype=xp.int32)[:, None]
+        ends = self.flow.run(seed, rows, whole_paths=False, advance=advance)
+
+        def digits(members: slice, part: slice) -> Array:
+            states = xp.astype(ends[members, part, :], xp.int32).mT
+            return xp.astype(states >> sites, xp.int8) & 1
+
+        out.fill(digits, max(backend.piece // 4, 1))
+        return self._result(out, seed)
+
+    @functools.cached_property
+    def _law(self) -> Table:
+        count = self.problem.model.num_variables
+        return Table(self.flow.marginal(self.flow.steps), tuple(range(count - 1, -1, -1)))
+
+    def _joint(self, *sites: int) -> np.ndarray:
+        twos = [2] * len(self._law.scope)
+        return np.asarray(summed_to(Linear(Backend()), self._law, sites, twos).values)
+
+    def marginals(self) -> np.ndarray:
+        tables = [self._joint(site) for site in range(len(self._law.scope))]
+        stacked = np.reshape(tables, (len(tables), self.problem.members, 2))
+        return np.asarray(self.problem.shown(stacked.swapaxes(0, 1)))
+
+    def correlations(self) -> np.ndarray:
+        model = self.problem.model
+        values = model.values(np.arange(2.0))
+        means = [self._joint(*edge) @ np.outer(values, values).ravel() for edge in model.edges]
+        stacked = np.reshape(means, (len(means), self.problem.members))
+        return np.asarray(self.problem.shown(stacked.T))

@@ -1,0 +1,119 @@
+"""Choosing a method, and the three calls that users start from."""
+
+import importlib
+import inspect
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from dfgpu.backend import Backend, get_backend
+from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Plan, Result
+from dfgpu.methods.sampler import Progress, Sampler, quiet, require_room_for_rows
+from dfgpu.models import QuadraticModel
+
+METHODS = ("auto", "metropolis", "growth", "mps", "importance", "annealed", "neural")
+
+
+def _module(method: str) -> ModuleType:
+    return importlib.import_module(f"dfgpu.methods.{method}")
+
+
+def _plan_by(method: str, problem: Problem, backend: Backend, options: dict[str, Any]) -> Plan:
+    planner = _module(method).plan
+    if options:
+        known = list(inspect.signature(planner).parameters)[2:]
+        for name in sorted(options.keys() - known):
+            takes = ", ".join(known) or "none"
+            raise DfgpuError(f"method {method!r} has no option {name!r}; it takes: {takes}")
+    chosen: Plan = planner(problem, backend, **options)
+    return chosen
+
+
+def choose(problem: Problem, method: str, backend: Backend, options: dict[str, Any]) -> Plan:
+    """`auto` is exact where that fits, else `mps` on a square lattice, else `annealed`."""
+    if one_of("method", method, METHODS) != "auto":
+        return _plan_by(method, problem, backend, options)
+    if options:
+        raise DfgpuError(f"method 'auto' has no option {next(iter(options))!r}; name a method")
+    try:
+        return replace(_plan_by("growth", problem, backend, {}), reason="exact sampling fits")
+    except TooLargeError:
+        if not isinstance(problem.model, QuadraticModel):
+            raise
+    if _module("mps").applies(problem):
+        method, why = "mps", "a square lattice"
+    else:
+        method, why = "annealed", "not a square lattice"
+    reason = f"too wide for exact sampling, and {why}"
+    return replace(_plan_by(method, problem, backend, {}), reason=reason)
+
+
+def solve_planned(
+    problem: Problem, chosen: Plan, backend: Backend, progress: Progress = quiet
+) -> Sampler:
+    sampler: Sampler = _module(chosen.method).solve(problem, chosen, backend, progress)
+    return sampler
+
+
+def plan(
+    model: Any,
+    *,
+    beta: Any = 1.0,
+    method: str = "auto",
+    evidence: Any = None,
+    backend: str | Backend = "auto",
+    memory: float | str | None = None,
+    **options: Any,
+) -> Plan:
+    """The method, memory and work that `solve` would use, before anything is allocated."""
+    problem = Problem.of(model, beta, evidence)
+    return choose(problem, method, get_backend(backend, memory=memory), options)
+
+
+def solve(
+    model: Any,
+    *,
+    beta: Any = 1.0,
+    method: str = "auto",
+    evidence: Any = None,
+    backend: str | Backend = "auto",
+    memory: float | str | None = None,
+    progress: Progress = quiet,
+    **options: Any,
+) -> Sampler:
+    """A reusable sampler of the law exp(-beta E) / Z, given `evidence` {variable: value}.
+
+    A list of models on one graph, of betas or of evidence is solved as one batch; lists are
+    paired one to one. `memory` is a budget such as "4GB". Other options go to the method.
+    """
+    problem, device = Problem.of(model, beta, evidence), get_backend(backend, memory=memory)
+    return solve_planned(problem, choose(problem, method, device, options), device, progress)
+
+
+def sample(
+    model: Any,
+    n: int,
+    *,
+    beta: Any = 1.0,
+    method: str = "auto",
+    evidence: Any = None,
+    backend: str | Backend = "auto",
+    seed: int = 0,
+    memory: float | str | None = None,
+    on_device: bool = False,
+    progress: Progress = quiet,
+    **options: Any,
+) -> Result:
+    """`solve`, then draw `n` samples.
+
+    >>> import dfgpu
+    >>> dfgpu.sample(dfgpu.lattice((4, 4)), 1000, beta=0.4).states.shape
+    (1000, 16)
+    """
+    problem, device = Problem.of(model, beta, evidence), get_backend(backend, memory=memory)
+    n, seed = whole_number("n", n), whole_number("seed", seed)
+    require_room_for_rows(problem, device, n, on_device)
+    sampler = solve_planned(problem, choose(problem, method, device, options), device, progress)
+    return sampler.sample(n, seed=seed, on_device=on_device, progress=progress)

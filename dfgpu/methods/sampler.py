@@ -1,0 +1,173 @@
+"""What every solved problem offers."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import MAX_ELEMENTS, Array, Backend, get_backend
+from dfgpu.errors import TooLargeError, whole_number
+from dfgpu.flow.batching import chain_pieces
+from dfgpu.methods.problem import FREE, Problem
+from dfgpu.methods.records import Plan, Result
+from dfgpu.models.base import EnergyKernel, log_weights_of
+
+# Told the name of a task and the share of it just finished, possibly from several threads.
+Progress = Callable[[str, float], None]
+Advance = Callable[[float], None]
+
+
+def quiet(task: str, share: float) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def bytes_per_row(problem: Problem) -> int:
+    """Of one sample and its energy, for every member."""
+    model = problem.model
+    return problem.members * (model.num_variables * np.dtype(model.dtype).itemsize + 8)
+
+
+def require_room_for_rows(problem: Problem, backend: Backend, n: int, on_device: bool) -> None:
+    home = backend if on_device or backend.name == "numpy" else get_backend("numpy")
+    way_out = "draw them in parts with sampler.batches, or stream them to a .zarr store"
+    home.require(n * bytes_per_row(problem), f"holding {n:,} samples", way_out)
+    if on_device and n * problem.members * problem.model.num_variables > MAX_ELEMENTS:
+        raise TooLargeError(f"{n:,} samples make an array of over 2^31 entries; {way_out}")
+
+
+class Rows:
+    """Collects pieces of samples, with their energies, on the host or on the device."""
+
+    def __init__(self, sampler: "Sampler", count: int, on_device: bool) -> None:
+        self._model, self._backend = sampler.problem.model, sampler.backend
+        self._kernel, self._on_device = sampler.energy_kernel, on_device
+        home = sampler.backend if on_device else Backend()
+        shape = (sampler.problem.members, count)
+        dtype = getattr(home.xp, self._model.dtype)
+        self.states = home.empty((*shape, self._model.num_variables), dtype)
+        self.energies = home.empty(shape)
+
+    def store(self, members: slice, rows: slice, digits: Array) -> None:
+        """`digits` is (members, N, rows), of the model's dtype."""
+        states, energies = self._model.values(digits).mT, self._kernel(digits, members)
+        if not self._on_device:
+            states, energies = self._backend.to_numpy(states), self._backend.to_numpy(energies)
+        self.states[members, rows, :] = states
+        self.energies[members, rows] = energies
+
+    def fill(self, digits: Callable[[slice, slice], Array], chains: int) -> None:
+        """Store `digits(members, rows)` for every piece of about `chains` chains."""
+        chains = min(chains, MAX_ELEMENTS // 2 // (self._model.num_variables + 1))
+        members, count = self.energies.shape
+        pieces = chain_pieces(self._backend, members, count, chains)
+        self._backend.map(lambda piece: self.store(*piece, digits(*piece)), pieces)
+
+
+class Sampler(ABC):
+    """A solved problem, to be asked any number of times. A batch adds a leading axis."""
+
+    def __init__(self, problem: Problem, plan: Plan, backend: Backend, log_z: np.ndarray) -> None:
+        self.problem, self.plan, self.backend = problem, plan, backend
+        self.method, self.exact = plan.method, plan.exact
+        self.variables = problem.model.variables
+        self._log_z = log_z
+        self.log_z = problem.shown(log_z)
+        self.log_z_error = problem.shown([0.0])
+
+    @abstractmethod
+    def _draw(self, rows: range, seed: int, on_device: bool, advance: Advance) -> Result:
+        """These rows of the endless sequence that `seed` names."""
+
+    @abstractmethod
+    def marginals(self) -> np.ndarray:
+        """`[i][k]` is the probability of variable i's k-th value, in ascending order of value."""
+
+    @abstractmethod
+    def correlations(self) -> np.ndarray:
+        """The mean of the product of the two ends' values, for each row of `model.edges`."""
+
+    @functools.cached_property
+    def energy_kernel(self) -> EnergyKernel:
+        return self.problem.model.energy_kernel(self.problem.models, self.backend)
+
+    def sample(
+        self,
+        n: int,
+        *,
+        seed: int = 0,
+        start: int = 0,
+        on_device: bool = False,
+        progress: Progress = quiet,
+    ) -> Result:
+        """Rows `start` to `start + n` of the endless sequence of samples that `seed` names."""
+        n, seed = whole_number("n", n), whole_number("seed", seed)
+        start = whole_number("start", start, most=2**62)
+        require_room_for_rows(self.problem, self.backend, n, on_device)
+        advance = functools.partial(progress, "sampling")
+        with self.backend.working():
+            return self._draw(range(start, start + n), seed, on_device, advance)
+
+    @property
+    def batch_size(self) -> int:
+        """A number of rows that is efficient to draw in one call."""
+        return max(512 * self.backend.piece // bytes_per_row(self.problem) // 2, 1)
+
+    def batches(
+        self, n: int, *, seed: int = 0, batch_size: int | None = None, on_device: bool = False
+    ) -> Iterator[Result]:
+        """The rows of `sample(n, seed=seed)`, a part at a time, in constant memory."""
+        n, seed = whole_number("n", n), whole_number("seed", seed)
+        size = self.batch_size if batch_size is None else batch_size
+        size = whole_number("batch_size", size, least=1)
+        return (
+            self.sample(min(size, n - start), seed=seed, start=start, on_device=on_device)
+            for start in range(0, n, size)
+        )
+
+    def log_prob(self, states: Any) -> Any:
+        """The log probability of each of `states` (..., N), given the evidence.
+
+        For a batch, states of shape (batch, n, N) are paired with its members; states of any
+        other shape are scored under every member.
+        """
+        problem = self.problem
+        digits = problem.model.digits(states)
+        paired = problem.batch is not None and digits.ndim == 3 and len(digits) == problem.batch
+        rows = digits if paired else digits[None]
+        logs, energies = [], None
+        for number in range(problem.members):
+            one, mine = problem.part(slice(number, number + 1)), rows[number % len(rows)]
+            if energies is None or paired or len(problem.models) > 1:
+                energies = np.asarray(one.model.energies(one.model.values(mine)))
+            clamped = one.clamps[0] != FREE
+            agrees = np.all(mine[..., clamped] == one.clamps[0, clamped], axis=-1)
+            weights = log_weights_of(energies, one.betas[0])
+            logs.append(np.where(agrees, weights - self._log_z[number % len(self._log_z)], -np.inf))
+        return problem.shown(logs)
+
+    def _result(self, rows: Rows, seed: int, **estimates: Any) -> Result:
+        """`estimates` are per-member fields that differ from those of an exact result."""
+        problem = self.problem
+        exact = {
+            "log_z": self._log_z,
+            "log_z_error": [0.0],
+            "ess": [1.0],
+            "effective_samples": [float(rows.energies.shape[1])],
+        }
+        return Result(
+            states=rows.states if problem.batch else rows.states[0, ...],
+            energies=rows.energies if problem.batch else rows.energies[0, ...],
+            variables=self.variables,
+            exact=self.exact,
+            method=self.method,
+            backend=self.backend.name,
+            seed=seed,
+            beta=problem.shown(problem.betas),
+            reason=self.plan.reason,
+            **{name: problem.shown(values) for name, values in (exact | estimates).items()},
+        )
+
+    def __repr__(self) -> str:
+        return f"Sampler({self.problem.model!r}, {self.plan!r})"

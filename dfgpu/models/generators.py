@@ -1,0 +1,116 @@
+"""The usual families of models, drawn from a seed.
+
+Couplings and fields are a number, or the name of a law: `ferro` (1), `antiferro` (-1), `pm` (+-1),
+`gaussian` (standard normal), `uniform` (on [-1, 1]), or a pair (low, high) for another uniform.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from dfgpu.backend import Backend, Streams, derive_key
+from dfgpu.errors import DfgpuError, one_of, whole_number
+from dfgpu.models.factor_graph import FactorGraph
+from dfgpu.models.inputs import MAX_EDGES, MAX_VARIABLES, real_array, within_limit
+from dfgpu.models.quadratic import Ising
+
+Law: TypeAlias = str | float | tuple[float, float]
+
+LAWS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "ferro": lambda u, _: np.ones_like(u),
+    "antiferro": lambda u, _: -np.ones_like(u),
+    "pm": lambda u, _: np.where(u < 0.5, -1.0, 1.0),
+    "gaussian": lambda u, v: np.sqrt(-2 * np.log1p(-u)) * np.cos(2 * np.pi * v),
+    "uniform": lambda u, _: 2 * u - 1,
+}
+
+
+def _draw(name: str, law: Law, count: int, seed: int) -> np.ndarray:
+    # Our own generator, because NumPy does not promise the same stream in later versions.
+    streams = Streams.for_rows(Backend(), derive_key(seed, name), range(1), range(count))
+    if isinstance(law, str):
+        return LAWS[one_of(name, law, LAWS)](streams.uniform(0), streams.uniform(1))
+    bounds = real_array(name, law)
+    if bounds.shape not in ((), (2,)):
+        raise DfgpuError(f"{name} must be a number, a pair (low, high) or one of {', '.join(LAWS)}")
+    low, high = np.broadcast_to(bounds, 2)
+    return np.asarray(low + (high - low) * streams.uniform(0))
+
+
+def _ising(
+    count: int, edges: np.ndarray, couplings: Law, fields: Law, seed: int, scale: float = 1.0
+) -> Ising:
+    weights = scale * _draw("couplings", couplings, len(edges), seed)
+    return Ising.from_edges(_draw("fields", fields, count, seed), edges, weights)
+
+
+def lattice_edges(shape: Sequence[int], *, periodic: bool = False) -> tuple[int, np.ndarray]:
+    """The number of sites, and the bonds (m, 2) between sites numbered in row-major order.
+
+    A periodic side of length 2 has one bond between its two sites, as an open side has.
+    """
+    sides = [whole_number("a side", side, least=1) for side in np.atleast_1d(shape).tolist()]
+    if not 1 <= len(sides) <= 8:
+        raise DfgpuError("a lattice needs from 1 to 8 sides, such as (4, 5)")
+    within_limit("variables", math.prod(sides), MAX_VARIABLES)
+    sites = np.arange(math.prod(sides)).reshape(sides)
+    bonds = []
+    for axis, side in enumerate(sides):
+        starts = np.arange(side if periodic and side > 2 else side - 1)
+        ends = [sites.take(at, axis).ravel() for at in (starts, (starts + 1) % side)]
+        bonds.append(np.stack(ends, axis=1))
+    return sites.size, np.concatenate(bonds)
+
+
+def lattice(
+    shape: Sequence[int],
+    *,
+    periodic: bool = False,
+    couplings: Law = "ferro",
+    fields: Law = 0.0,
+    seed: int = 0,
+) -> Ising:
+    """Nearest neighbours on a lattice of this shape, such as (16, 16) or (5, 5, 5)."""
+    return _ising(*lattice_edges(shape, periodic=periodic), couplings, fields, seed)
+
+
+def chain(
+    length: int,
+    *,
+    periodic: bool = False,
+    couplings: Law = "ferro",
+    fields: Law = 0.0,
+    seed: int = 0,
+) -> Ising:
+    """A line of spins, or a ring."""
+    return lattice([length], periodic=periodic, couplings=couplings, fields=fields, seed=seed)
+
+
+def sherrington_kirkpatrick(
+    size: int, *, couplings: Law = "gaussian", fields: Law = 0.0, seed: int = 0
+) -> Ising:
+    """All pairs coupled, each coupling divided by sqrt(size)."""
+    size = whole_number("size", size, least=1)
+    within_limit("edges", size * (size - 1) // 2, MAX_EDGES)
+    edges = np.stack(np.triu_indices(size, 1), axis=1)
+    return _ising(size, edges, couplings, fields, seed, scale=size**-0.5)
+
+
+def potts(
+    shape: Sequence[int],
+    states: int = 3,
+    *,
+    periodic: bool = False,
+    couplings: Law = "ferro",
+    fields: Law = 0.0,
+    seed: int = 0,
+) -> FactorGraph:
+    """E = -sum J_ij [x_i = x_j] - sum h_i [x_i = 0] on a lattice, with `states` values a site."""
+    states = whole_number("states", states, least=1, most=1 << 12)
+    count, edges = lattice_edges(shape, periodic=periodic)
+    spins, equal = _ising(count, edges, couplings, fields, seed), np.eye(states)
+    bonds = [(pair, coupling * equal) for pair, coupling in spins.J.items()]
+    sites = [((site,), field * equal[0]) for site, field in enumerate(spins.h) if field]
+    return FactorGraph([states] * count, [*bonds, *sites], log=True)

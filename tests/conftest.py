@@ -1,0 +1,37 @@
+"""Every kernel test takes the `backend` fixture, and so runs on each backend there is."""
+
+import os
+from dataclasses import dataclass
+
+import array_api_strict as strict
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from dfgpu.backend import Backend, get_backend
+from dfgpu.backend.cuda import why_no_gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+strict.set_array_api_strict_flags(boolean_indexing=False, data_dependent_shapes=False)
+
+
+@dataclass(frozen=True)
+class StrictBackend(Backend):
+    """A simulated second device, on which masks and data-dependent shapes are errors."""
+
+    def to_numpy(self, array):
+        return np.asarray(array.to_device(strict.Device("CPU_DEVICE")))
+
+
+# Small pieces, so that small tests cross the edges of tiles.
+STRICT = StrictBackend("strict", strict, strict.Device("device1"), piece=1 << 12)
+
+
+@pytest.fixture(params=["numpy", "strict", "cupy"])
+def backend(request):
+    if request.param == "strict":
+        return STRICT
+    if request.param == "cupy" and why_no_gpu() and os.environ.get("DFGPU_BACKEND") != "cupy":
+        pytest.skip(why_no_gpu())
+    return get_backend(request.param)

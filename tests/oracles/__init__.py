@@ -1,0 +1,1 @@
+"""Independent answers for the tests; nothing here shares code with dfgpu."""
