@@ -1,0 +1,130 @@
+"""dfgpu as a dimod sampler, and its results as dimod sample sets."""
+
+import secrets
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dfgpu.errors import DfgpuError, import_extra, whole_number
+from dfgpu.methods.planner import METHODS, solve
+from dfgpu.methods.records import Result
+from dfgpu.methods.sampler import Sampler
+from dfgpu.models import Ising, Model, Qubo
+from dfgpu.models.conversion import convert
+from dfgpu.models.inputs import real_number
+
+if TYPE_CHECKING:
+    import dimod
+else:
+    dimod = import_extra("dimod", "dimod")
+
+__all__ = ["DecisionFlowSampler", "to_sampleset"]
+
+
+def to_sampleset(result: Result, model: Model) -> Any:
+    """A `dimod.SampleSet` with a row for each sample, or a list of them for a batch.
+
+    `model` says whether the values are spins, bits or a factor graph's states. `info` holds
+    `log_partition_function`, and the result's other scalar fields under their own names.
+    """
+    from dfgpu.io.results import on_host
+
+    if not isinstance(model, Model) or model.variables != result.variables:
+        raise DfgpuError("to_sampleset needs the dfgpu model that the result was sampled from")
+    result = on_host(result)
+    vartype = "SPIN" if model.lowest < 0 else "BINARY" if isinstance(model, Qubo) else "DISCRETE"
+    if result.states.ndim == 2:
+        return _sampleset(result, vartype, ())
+    return [_sampleset(result, vartype, (member,)) for member in range(len(result.states))]
+
+
+def _sampleset(result: Result, vartype: str, member: tuple[int, ...]) -> Any:
+    states = result.states[member]
+    vectors = {"energy": result.energies[member], "num_occurrences": np.ones(len(states), int)}
+    if result.log_weights is not None:
+        vectors["log_weight"] = result.log_weights[member]
+    # Filled in place: SampleSet.from_samples would copy the samples three times.
+    columns = [(name, values.dtype) for name, values in vectors.items()]
+    record = np.empty(len(states), [("sample", states.dtype, states.shape[1:]), *columns])
+    for name, values in {"sample": states, **vectors}.items():
+        record[name] = values
+    info = {name: getattr(result, name) for name in ("exact", "method", "backend", "seed")}
+    for name in ("log_z", "log_z_error", "beta", "ess", "effective_samples"):
+        info[name] = float(np.asarray(getattr(result, name))[member])
+    info["log_partition_function"] = info.pop("log_z")
+    return dimod.SampleSet(record.view(np.recarray), result.variables, info, vartype)
+
+
+def _marginals(sampler: Sampler, model: Model) -> dict[str, Any]:
+    labels, low = model.variables, model.lowest
+    high = sampler.marginals()[:, 1] if labels else np.empty(0)
+    first, second = high[model.edges.T]
+    both = sampler.correlations()
+    if isinstance(model, Ising):
+        both = (both - 1) / 4 + (first + second) / 2
+    joint = np.clip([1 - first - second + both, first - both, second - both, both], 0, 1)
+    values = [(low, low), (1, low), (low, 1), (1, 1)]
+    return {
+        "variable_marginals": dict(zip(labels, high.tolist(), strict=True)),
+        "interaction_marginals": {
+            (labels[u], labels[v]): dict(zip(values, probs, strict=True))
+            for (u, v), probs in zip(model.edges.tolist(), joint.T.tolist(), strict=True)
+        },
+    }
+
+
+class DecisionFlowSampler(dimod.Sampler):  # type: ignore[misc]
+    """Exact samples of exp(-beta E) / Z, where E is the binary quadratic model's own energy.
+
+    It takes the arguments of dwave-samplers' TreeDecompositionSampler and fills the same `info`.
+
+    >>> samples = DecisionFlowSampler().sample_ising({}, {("a", "b"): -1}, num_reads=10, seed=0)
+    >>> round(samples.info["log_partition_function"], 6)
+    1.820075
+    """
+
+    @property
+    def parameters(self) -> dict[str, list[str]]:
+        plain = ("num_reads", "elimination_order", "beta", "marginals", "seed", "backend", "memory")
+        return {name: [] for name in plain} | {"method": ["methods"]}
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        return {"methods": METHODS}
+
+    def sample(
+        self,
+        bqm: Any,
+        num_reads: int = 1,
+        elimination_order: Sequence[Hashable] | None = None,
+        beta: float = 1.0,
+        marginals: bool = True,
+        seed: int | None = None,
+        *,
+        method: str = "growth",
+        backend: str = "auto",
+        memory: float | str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Draw `num_reads` samples.
+
+        `elimination_order` is accepted and not used: it cannot change the law, and the planner
+        finds its own. With no `seed`, or a negative one, a fresh one is drawn and put in `info`.
+        A model too wide for exact sampling is refused, unless `method` is "auto" or an inexact
+        one; `info["exact"]` then says which it was. Other options go to the method.
+        """
+        if not isinstance(bqm, dimod.BinaryQuadraticModel):
+            raise DfgpuError(
+                f"sample takes a dimod BinaryQuadraticModel, not a {type(bqm).__name__}; "
+                "dfgpu.sample takes dfgpu's own models"
+            )
+        model, num_reads = convert(bqm), whole_number("num_reads", num_reads)
+        if seed is None or whole_number("seed", seed, least=-(2**63)) < 0:
+            seed = secrets.randbits(53)
+        options |= {"method": method, "backend": backend, "memory": memory}
+        sampler = solve(model, beta=real_number("beta", beta), **options)
+        samples = _sampleset(sampler.sample(num_reads, seed=seed), bqm.vartype.name, ())
+        if marginals:
+            samples.info.update(_marginals(sampler, model))
+        return samples

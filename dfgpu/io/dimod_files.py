@@ -1,0 +1,59 @@
+"""dimod's JSON and binary files."""
+
+import json
+import shutil
+from pathlib import Path
+
+from dfgpu.errors import DfgpuError, import_extra
+from dfgpu.io.edge_labels import check_variable_count
+from dfgpu.io.labels import as_label, labels_to_json
+from dfgpu.io.source import decoding, parse_json
+from dfgpu.models import QuadraticModel, conversion
+from dfgpu.models.inputs import MAX_EDGES, within_limit
+
+
+def read_json(text: str, convention: str | None) -> QuadraticModel:
+    """Read directly, since dimod trusts the file's indices and flattens only one level of label."""
+    document = parse_json(text)
+    if not isinstance(document, dict) or "linear_biases" not in document:
+        raise DfgpuError("it is not a dimod model; write one with json.dump(bqm.to_serializable())")
+    with decoding("a dimod model"):
+        own = conversion.VARTYPE_CONVENTIONS[document["variable_type"]]
+        quadratic = [document[f"quadratic_{part}"] for part in ("head", "tail", "biases")]
+        labels = [as_label(label) for label in document["variable_labels"]]
+        convention = conversion.settled_convention(convention, own)
+        linear, offset = document["linear_biases"], document["offset"]
+        return conversion.from_vectors(convention, linear, quadratic, offset, labels)
+
+
+def json_bytes(model: QuadraticModel) -> bytes:
+    # dimod sorts the labels as it writes, so it is given positions, which are in order.
+    unlabelled = type(model).from_edges(model.linear, model.edges, model.couplings, model.offset)
+    document = conversion.convert(unlabelled, to="dimod").to_serializable()
+    document["variable_labels"] = json.loads(_dimod_labels(model))
+    return json.dumps(document).encode()
+
+
+def _dimod_labels(model: QuadraticModel) -> str:
+    text = labels_to_json(model.variables)
+    if '{"frozenset"' in text:
+        raise DfgpuError("dimod's files turn a frozenset label into a tuple; save it as .npz")
+    return text
+
+
+def read_bqm(path: Path, convention: str | None) -> QuadraticModel:
+    dimod = import_extra("dimod", "dimod")
+    with decoding("a dimod .bqm file"), open(path, "rb") as stream:
+        header = dimod.serialization.fileview.read_header(stream, b"DIMODBQM").data
+        check_variable_count(header["shape"][0])
+        within_limit("edges", header["shape"][1], MAX_EDGES)
+        stream.seek(0)
+        bqm = dimod.BinaryQuadraticModel.from_file(stream)
+    model: QuadraticModel = conversion.convert(bqm, convention=convention)
+    return model
+
+
+def write_bqm(model: QuadraticModel, path: Path) -> None:
+    _dimod_labels(model)
+    with conversion.convert(model, to="dimod").to_file() as source, open(path, "wb") as stream:
+        shutil.copyfileobj(source, stream)

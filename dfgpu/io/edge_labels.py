@@ -1,0 +1,111 @@
+"""Which variables an edge list has, from its first two columns and its header."""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dfgpu.errors import DfgpuError
+from dfgpu.io.notes import stated_labels
+from dfgpu.io.source import require_room
+from dfgpu.io.table import Table, is_number, shown, stated
+from dfgpu.models.inputs import MAX_VARIABLES, within_limit
+
+_BYTES_PER_VARIABLE = 150
+
+
+class Header(NamedTuple):
+    """A line `n` or `n m`. `first` is the lowest label, where the format fixes it."""
+
+    row: int
+    variables: int
+    edges: int | None
+    first: int | None = None
+
+
+def check_variable_count(count: int) -> None:
+    within_limit("variables", count, MAX_VARIABLES)
+    require_room(_BYTES_PER_VARIABLE * count)
+
+
+def whole_label(text: str) -> int | None:
+    """The integer that `text` spells, also as 3.0 or 3.000e+00."""
+    if re.fullmatch(r"[+-]?\d{1,18}(?:\.0*|,00?)?", text):
+        return int(re.split("[.,]", text)[0])
+    if re.fullmatch(r"-?\d\.\d+[eE]\+(?:0?\d|1[0-4])", text) and float(text).is_integer():
+        return int(float(text))
+    return None
+
+
+def names_only(table: Table) -> bool:
+    return stated(table.notes, "labels", "text") is not None
+
+
+def distinct_labels(
+    table: Table, start: int, ends: np.ndarray
+) -> tuple[list[Hashable], np.ndarray]:
+    """The labels in `ends` (m, 2), integers ascending or names as they come, and their columns."""
+    if ends.dtype != object:
+        if ends.size and ends.min() >= 0 and ends.max() < 4 * ends.size:
+            present = np.bincount(ends.ravel()) > 0
+            return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1)[ends]
+        numbers, columns = np.unique(ends, return_inverse=True)
+        return numbers.tolist(), columns.reshape(-1, 2)
+    # One pass over the cells gives each the position at which its spelling first came.
+    seen: dict[str, int] = {}
+    firsts = np.fromiter(map(seen.setdefault, ends.ravel(), range(ends.size)), np.int64, ends.size)
+    places = np.fromiter(seen.values(), np.int64, len(seen))
+    names = [spelling.strip().strip('"') for spelling in seen]
+    if "" in names:
+        raise table.refusal(start + places[names.index("")] // 2, "a label is missing; add it")
+    spread = np.empty(ends.size, dtype=np.int64)
+    numeric = [] if names_only(table) else [not s[0].isalpha() and is_number(s) for s in names]
+    if 2 * sum(numeric) > len(names):
+        wholes = [whole_label(name) for name in names]
+        if None in wholes:
+            odd = wholes.index(None)
+            raise table.refusal(
+                start + places[odd] // 2,
+                f"the label {shown(names[odd])} stands among numbers but is no whole number; "
+                "correct it, put # before a title, or add the line '# labels: text'",
+            )
+        spread[places] = wholes
+        return distinct_labels(table, start, spread[firsts].reshape(-1, 2))
+    if names == list(seen):
+        spread[places] = np.arange(len(names))
+        return [*names], spread[firsts].reshape(-1, 2)
+    column: dict[Hashable, int] = {}
+    spread[places] = [column.setdefault(name, len(column)) for name in names]
+    return list(column), spread[firsts].reshape(-1, 2)
+
+
+def declared_labels(
+    table: Table, header: Header | None, found: list[Hashable]
+) -> tuple[Sequence[Hashable], np.ndarray]:
+    """All variables, those on no line included, and the column of each of `found`."""
+    listed, same = stated_labels(table.notes), np.arange(len(found))
+    numbers = np.array(found if found and isinstance(found[0], int) else [], dtype=np.int64)
+    if listed is not None:
+        if header is not None and header.variables != len(listed):
+            raise table.refusal(header.row, f"'# variables:' lists {len(listed):,}; correct one")
+        if numbers.size != len(found) or np.any((numbers < 0) | (numbers >= len(listed))):
+            raise DfgpuError(
+                f"with '# variables:', lines name variables by position, 0 to {len(listed) - 1}; "
+                "correct them, or delete that comment"
+            )
+        return listed, numbers
+    if header is None or (len(found) == header.variables and header.first is None):
+        return found, same
+    count = header.variables
+    if found and not numbers.size and len(found) <= count:
+        return [*found, *range(len(found), count)], same
+    first = int(0 not in numbers[:1]) if header.first is None else header.first
+    if len(found) > count or np.any((numbers < first) | (numbers >= first + count)):
+        span = f", from {numbers[0]} to {numbers[-1]}" if numbers.size else ""
+        raise table.refusal(
+            header.row,
+            f"as a header it declares {count:,} variables, but the lines name {len(found):,}"
+            f"{span}; correct it, or delete it to keep just the variables that are named",
+        )
+    return range(first, first + count), numbers - first

@@ -1,0 +1,240 @@
+"""Lines of `i j w`: bare edge lists, qbsolv's `.qubo` and dimod's COO."""
+
+import re
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from dfgpu.backend import spans
+from dfgpu.errors import DfgpuError, one_of
+from dfgpu.io import edge_labels, notes
+from dfgpu.io.edge_labels import Header
+from dfgpu.io.matrix import matrix_in
+from dfgpu.io.table import Table, is_number, stated
+from dfgpu.models import Ising, QuadraticModel, conversion
+from dfgpu.models.inputs import MAX_EDGES, within_limit
+from dfgpu.models.pairs import Entries
+
+_MOST_TITLE_LINES = 1000
+_HEADER = re.compile(r"(\d{1,30})(?:[\s,;|]+(\d{1,30})(?:[\s,;|]+[A-Za-z]+)?)?")
+_QBSOLV = re.compile(r"p\s+qubo\s+\S+\s+(\d{1,30})\s+(\d{1,30})\s+(\d{1,30})", re.IGNORECASE)
+_WEIGHT_NAME = re.compile(
+    r"w|q|[jqw]_?ij|.*(?:weight|coupling|bias|coeff|strength).*|val(?:ue)?s?|cost", re.IGNORECASE
+)
+_EXPECTED = "three cells, i j w"
+
+
+def read_weights(text: str, convention: str | None) -> QuadraticModel:
+    """The model in an edge list or a matrix."""
+    if text.startswith("%%MatrixMarket"):
+        raise DfgpuError(
+            "it is a Matrix Market file; pass scipy.io.mmread's result to dfgpu.convert"
+        )
+    if "{'weight':" in text:  # as networkx.write_edgelist has it
+        text = re.sub(r"\{'weight': (?:np\.\w+\()?([^\s(){}]+)\)?\}", r"\1", text)
+    qbsolv = re.match(r"(?:[ \t]*(?:[cC#].*)?\n)*+[ \t]*[pP][ \t]+(?i:qubo)\b", text) is not None
+    if qbsolv:  # its comments open with c, and only those marked `c #` are ours to interpret
+        text = re.sub(r"\n[ \t]*[cC](?: (#.*)|.*)", r"\n\1", "\n" + text)[1:]
+    table = Table.of(text)
+    if not len(table):
+        raise DfgpuError(f"it holds no data; expected lines of {_EXPECTED}")
+    own = _stated_convention(table, qbsolv)
+    offset = notes.stated_offset(table.notes)
+    if not qbsolv and (matrix := matrix_in(table, _weight_column)) is not None:
+        return conversion.from_matrix(
+            conversion.settled_convention(convention, own), *matrix, offset
+        )
+
+    start, header = _preamble(table)
+    ends, weights = _columns(table, start)
+    found, ends = edge_labels.distinct_labels(table, start, ends)
+    _check_skipped(table, start, header, found)
+    convention = conversion.settled_convention(convention, own)
+    labels, columns = edge_labels.declared_labels(table, header, found)
+    entries = Entries(columns[ends[:, 0]], columns[ends[:, 1]], weights)
+    diagonal = entries.rows == entries.columns
+    if convention == "maxcut" and diagonal.any():
+        problem = "a cut has no edge from a vertex to itself; delete it, or use 'plus-j' for fields"
+        raise table.refusal(start + int(diagonal.argmax()), problem)
+    # qbsolv and dimod define their repeats: they add up.
+    adds = qbsolv or "vartype" in table.notes
+    kept = entries if adds else _settle_repeats(table, start, entries, len(labels), convention)
+    if header is not None and header.edges is not None:
+        fields = 0 if qbsolv else int(diagonal.sum())
+        if header.edges not in (len(weights), len(weights) - fields, len(kept.weights)):
+            raise table.refusal(
+                header.row,
+                f"as a header it declares {header.edges:,} entries, but {len(weights):,} follow; "
+                "if no line is missing, correct or delete the header",
+            )
+    return conversion.from_entries(convention, kept, labels, offset)
+
+
+def _stated_convention(table: Table, qbsolv: bool) -> str | None:
+    name, vartype = (stated(table.notes, key, r"\S+") for key in ("convention", "vartype"))
+    own = "qubo" if qbsolv else None
+    if vartype is not None:
+        known = conversion.VARTYPE_CONVENTIONS
+        own = known[one_of("vartype", vartype.upper(), known)]
+    return own if name is None else conversion.settled_convention(name.lower(), own)
+
+
+def _weight_column(names: list[str]) -> int | None:
+    """Which of three column names is the weight's, if they say."""
+    if len(names) != 3 or any(map(is_number, names)):
+        return None
+    named = [k for k, name in enumerate(names) if _WEIGHT_NAME.fullmatch(name)]
+    if not named and "J" in names and "I" not in names:
+        return names.index("J")
+    return named[-1] if named else None
+
+
+def _header_at(table: Table, row: int) -> Header | None:
+    line = table.lines[row].replace('"', "")
+    if counts := _QBSOLV.fullmatch(line):
+        header = Header(row, int(counts[1]), int(counts[2]) + int(counts[3]), first=0)
+    elif counts := _HEADER.fullmatch(line):
+        header = Header(row, int(counts[1]), None if counts[2] is None else int(counts[2]))
+    elif re.match(r"p\s+qubo\s", line, re.IGNORECASE):
+        raise table.refusal(row, "expected 'p qubo TOPOLOGY VARIABLES DIAGONALS COUPLERS'")
+    else:
+        return None
+    edge_labels.check_variable_count(header.variables)
+    within_limit("edges", header.edges or 0, MAX_EDGES)
+    return header
+
+
+def _preamble(table: Table) -> tuple[int, Header | None]:
+    """The first row of data, and the header among the titles and column names above it."""
+    header, names = None, []
+    for row in range(min(len(table), _MOST_TITLE_LINES)):
+        cells = table.cells(row)
+        if len(cells) == 3 and is_number(cells[2]) and not _title_with_a_number(table, row):
+            return row, header
+        under_names = _weight_column(names) is not None and len(cells) in (3, 4)
+        if under_names and any(map(is_number, cells)) and not _HEADER.fullmatch(table.lines[row]):
+            return row, header
+        names = cells
+        if (counts := _header_at(table, row)) is None:
+            if len(cells) > 3 and all(map(is_number, cells)):
+                raise table.refusal(row, f"expected {_EXPECTED}, or a square matrix; correct it")
+            table.check_title(row)
+        elif header is not None:
+            problem = f"expected {_EXPECTED}; give every edge a weight, and keep one header"
+            raise table.refusal(row, problem)
+        else:
+            header = counts
+    if header is None or header.row != len(table) - 1:
+        raise table.refusal(0, f"expected {_EXPECTED}, here or below")
+    return len(table), header
+
+
+def _title_with_a_number(table: Table, row: int) -> bool:
+    """A first line such as 'Spin glass 7' is a title if a header or column names follow."""
+    if row or len(table) < 3 or any(map(is_number, table.cells(0)[:2])):
+        return False
+    header = _HEADER.fullmatch(table.lines[1]) and table.lines[1][-1].isdigit()
+    return bool(header) or _weight_column(table.cells(1)) is not None
+
+
+def _columns(table: Table, start: int) -> tuple[np.ndarray, np.ndarray]:
+    """The labels (m, 2), as integers or as text, and the weights."""
+    within_limit("edges", len(table) - start, MAX_EDGES)
+    named = [_weight_column(table.cells(row)) for row in range(start)[-2:]]
+    weight = next((column for column in named if column is not None), None)
+    if weight in (None, 2) and not edge_labels.names_only(table):
+        for dtype in (np.float64, object):
+            try:
+                rows = table.parsed(slice(start, None), [("ends", "i8", 2), ("w", dtype)])[:, 0]
+            except ValueError:
+                continue
+            return rows["ends"], table.numbers(rows["w"][:, None], start)[:, 0]
+    # pandas and R put row numbers before three named columns.
+    numbered = weight is not None and start < len(table) and len(table.cells(start)) == 4
+    cells = table.block(start, 3 + numbered, _EXPECTED)
+    if numbered and np.any(np.diff(table.numbers(cells[:, :1], start)[:, 0]) != 1):
+        raise table.refusal(start, f"expected {_EXPECTED}; delete the other columns")
+    cells, weight = cells[:, -3:], 2 if weight is None else weight
+    return np.delete(cells, weight, axis=1), table.numbers(cells[:, [weight]], start)[:, 0]
+
+
+def _check_skipped(table: Table, start: int, header: Header | None, found: list[Hashable]) -> None:
+    """Where labels are names, a damaged first edge looks like a title; it must not pass as one."""
+    if not (start and found and isinstance(found[0], str)):
+        return
+    names = set(found)
+    for row in range(0 if header is None else header.row + 1, start):
+        cells = table.cells(row)
+        if _weight_column(cells) is not None or _title_with_a_number(table, row):
+            continue
+        words = table.lines[row].split() if len(cells) == 1 else cells
+        weighted = len(words) in (3, 4) and re.match(r"[+-]?\.?\d|(?i:-?inf|nan)$", words[2])
+        if weighted or (len(words) <= 4 and names.intersection(words[:2])):
+            raise table.refusal(row, f"expected {_EXPECTED}; correct it, or put # before a title")
+
+
+def _settle_repeats(
+    table: Table, start: int, entries: Entries, count: int, convention: str
+) -> Entries:
+    """Repeats add up. But a list with most pairs twice may mean each once, and must say."""
+    choice = stated(table.notes, "repeats", r"\S+")
+    if choice is not None and one_of("'# repeats:'", choice, ("add", "once")) == "add":
+        return entries
+    rows, columns, weights = entries
+    keys = np.minimum(rows, columns) * count + np.maximum(rows, columns)
+    ascending = np.sort(keys[rows != columns])
+    repeats = np.count_nonzero(ascending[1:] == ascending[:-1])
+    if choice is None and 3 * repeats <= len(ascending):
+        return entries
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    again = (first[group] != np.arange(len(keys))) & ((rows != columns) | (choice is not None))
+    differs = again & (weights != weights[first[group]])
+    row = int((differs if differs.any() else again).argmax()) if len(keys) else 0
+    earlier = table.line_numbers[start + first[group[row]]] if len(keys) else 0
+    if choice is not None and differs.any():
+        problem = f"line {earlier} gives this pair another weight; make them agree, or add them"
+        raise table.refusal(start + row, f"{problem} with '# repeats: add'")
+    if choice is not None:
+        return entries.where(~again)
+    if convention == "qubo" and differs.any():  # the entries of an asymmetric Q
+        return entries
+    raise table.refusal(
+        start + row,
+        f"this repeats the pair on line {earlier}, and most pairs are listed both ways or twice; "
+        "list each pair once, or add the line '# repeats: once' to count each once, "
+        "or '# repeats: add' to add them up",
+    )
+
+
+def write_edges(model: QuadraticModel, suffix: str, convention: str) -> Iterator[bytes]:
+    """An edge list that states its convention, in qbsolv's or dimod's layout if `suffix` asks."""
+    linear, weights = conversion.rescaled(convention, model.linear, model.couplings, outward=True)
+    if not np.array_equal(conversion.rescaled(convention, linear, weights)[1], model.couplings):
+        raise DfgpuError(f"convention {convention!r} would round a coupling; save it as .npz")
+    count, coo, qbsolv = model.num_variables, suffix == ".coo", suffix == ".qubo"
+    # COO has no header, so every variable needs a line.
+    fields = np.arange(count) if coo else np.flatnonzero(linear)
+    ends = np.concatenate([np.column_stack([fields, fields]), model.edges])
+    weights = np.concatenate([linear[fields], weights])
+    first = int(not qbsolv and notes.numbered_from(model, 1))
+    plain = first or (notes.numbered_from(model, 0) and (qbsolv or 0 in ends))
+    implied = model.couplings.sum() if convention == "maxcut" else 0.0
+    text = notes.note_lines(model, offset=model.offset != implied, labels=not plain)
+    separator = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
+    if qbsolv:
+        text = re.sub("(?m)^#", "c #", text)
+        text += f"p qubo 0 {count} {len(fields)} {len(model.edges)}\n"
+    elif coo:
+        vartype = "SPIN" if isinstance(model, Ising) else "BINARY"
+        text = f"# vartype={vartype}\n{text}" + ("" if count else "0\n")
+    else:
+        text = f"# convention: {convention}\n{text}{count}{separator}{len(weights)}\n"
+    yield text.encode()
+    # dimod's COO reader skips a line with an exponent, without a word.
+    spell = (lambda w: np.format_float_positional(w, trim="0")) if coo else repr
+    line = separator.join(["%d", "%d", "%s\n"])
+    for part in spans(len(weights), 1 << 16):
+        rows = zip(
+            *(ends[part].T + first).tolist(), map(spell, weights[part].tolist()), strict=True
+        )
+        yield "".join([line % row for row in rows]).encode()

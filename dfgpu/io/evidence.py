@@ -1,0 +1,137 @@
+"""Evidence: reading it from files, and building it into a model."""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dfgpu.errors import DfgpuError
+from dfgpu.io.labels import columns_by_text
+from dfgpu.io.source import PathLike, parse_json, read_text, reading, suffix_of
+from dfgpu.io.table import Table, is_number, shown, without_comments
+from dfgpu.io.uai import Numbers
+from dfgpu.methods.problem import FREE, Problem
+from dfgpu.models import FactorGraph, Model
+from dfgpu.models.conversion import SpinGraph
+
+Evidence = dict[Hashable, int]
+# A variable as a file spells it, and its value.
+Pairs = Iterable[tuple[str, Any]]
+
+
+def read_evidence(path: PathLike, model: Model) -> Evidence | list[Evidence]:
+    """`{variable: value}`, checked against the model; a list of them if the file has several.
+
+    The file holds lines of `variable value`, a JSON object or a list of them, or either UAI
+    layout. Values are the model's own: -1 and +1 for spins.
+    """
+    with reading(path) as file:
+        text = read_text(file)
+        if text.lstrip().startswith(("{", "[")):
+            sets = _json_sets(parse_json(text))
+        else:
+            sets = _text_sets(text, model, suffix_of(file))
+        columns = columns_by_text(model.variables)
+        found = [_resolved(pairs, model, columns) for pairs in sets]
+        if found:
+            Problem.of(model, evidence=found)
+        return found if len(found) > 1 else next(iter(found), {})
+
+
+def _resolved(pairs: Pairs, model: Model, columns: dict[str, int]) -> Evidence:
+    evidence: Evidence = {}
+    for name, value in pairs:
+        if name not in columns:
+            raise DfgpuError(
+                f"{shown(name)} names none of the model's variables, which start with "
+                f"{list(model.variables[:3])}; correct it"
+            )
+        if not isinstance(value, int | float) or value % 1:
+            raise DfgpuError(f"in the evidence, {model.wrong_value(columns[name], value)}")
+        if evidence.setdefault(model.variables[columns[name]], int(value)) != value:
+            raise DfgpuError(f"variable {name} is given two values; keep one")
+    return evidence
+
+
+def _json_sets(document: Any) -> list[Pairs]:
+    objects = document if isinstance(document, list) else [document]
+    if not all(isinstance(one, dict) for one in objects):
+        raise DfgpuError('JSON evidence must be an object such as {"a": 1}, or a list of them')
+    return [one.items() for one in objects]
+
+
+def _text_sets(text: str, model: Model, suffix: str) -> list[Pairs]:
+    lines, _ = without_comments(text)
+    table = Table.of("\n".join(re.sub(r"[=:](?=[^=:]*$)", ",", line) for line in lines))
+    if not len(table):
+        raise DfgpuError("it is empty; write 0 for no evidence")
+    words = " ".join(lines).split()
+    one_empty_set = words == ["1", "0"] and suffix == ".evid" and isinstance(model, FactorGraph)
+    rows = [table.cells(row) for row in range(len(table))]
+    counted = all(re.fullmatch(r"[+-]?\d+", word) for word in words)
+    if counted and (one_empty_set or len(rows[0]) != 2 or (suffix == ".evid" and len(words) % 2)):
+        return _uai_sets(lines, model)
+    columns = columns_by_text(model.variables)
+    start = 0
+    while start < len(rows) - 1 and not any(is_number(c) or c in columns for c in rows[start][:2]):
+        table.check_title(start)
+        start += 1
+    cells = table.block(start, 2, "two cells, a variable and its value")
+    values = table.numbers(cells[:, 1:], start)[:, 0].tolist()
+    return [zip((name.strip() for name in cells[:, 0]), values, strict=True)]
+
+
+def _uai_sets(lines: list[str], model: Model) -> list[Pairs]:
+    """`k v1 x1 ... vk xk`; the older layout has several such sets, after their count."""
+    words = [int(value) for value in Numbers(lines).values]
+    older, position = [], 1
+    while position < len(words) and words[position] >= 0:
+        older.append(words[position : position + 1 + 2 * words[position]])
+        position += 1 + 2 * words[position]
+    is_older = position == len(words) and len(older) == words[0]
+    is_newer = len(words) == 1 + 2 * words[0]
+    if not (is_older or is_newer):
+        raise DfgpuError(
+            f"it starts with the count {words[0]}, but {len(words) - 1} numbers follow, which fits "
+            "neither UAI layout; write the number of observed variables, then each with its value"
+        )
+    if is_older and is_newer:  # then the older layout shows by having a set on each line
+        lengths = [len(line.split()) for line in lines if line.strip()]
+        is_newer = lengths != [1, *map(len, older)]
+
+    def name(number: int) -> str:
+        by_position = isinstance(model, FactorGraph) and 0 <= number < model.num_variables
+        return str(model.variables[number] if by_position else number)
+
+    sets = [words] if is_newer else older
+    return [zip(map(name, one[1::2]), one[2::2], strict=True) for one in sets]
+
+
+def with_evidence(model: Model, evidence: Mapping[Hashable, Any]) -> Model:
+    """The model with every state that disagrees with `evidence` ruled out.
+
+    Variables, values and the energy of every other state are kept. Observed variables leave
+    the other factors' scopes, which narrows the graph.
+    """
+    problem = Problem.of(model, evidence=evidence)
+    clamps, labels = problem.clamps[0].tolist(), model.variables
+    if not evidence:
+        return model
+    log = model.log if isinstance(model, FactorGraph) else True
+    zero, one = (-np.inf, 0.0) if log else (0.0, 1.0)
+    if isinstance(model, FactorGraph):
+        whole: Iterable[tuple[Any, np.ndarray]] = model.factors
+    else:
+        whole = (f for t in model.terms() for f in zip(t.scopes.tolist(), -t.energies, strict=True))
+    factors = []
+    for scope, table in whole:
+        part = table[tuple(slice(None) if clamps[v] == FREE else clamps[v] for v in scope)]
+        if part.ndim < table.ndim and np.all(part == zero):
+            raise problem.impossible(0)
+        factors.append(([labels[v] for v in scope if clamps[v] == FREE], part))
+    for label, size, clamp in zip(labels, model.sizes.tolist(), clamps, strict=True):
+        if clamp != FREE:
+            factors.append(([label], np.where(np.arange(size) == clamp, one, zero)))
+    kind = SpinGraph if model.lowest < 0 else FactorGraph
+    return kind(model.sizes.tolist(), factors, model.offset, variables=labels, log=log)

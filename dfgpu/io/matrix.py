@@ -1,0 +1,95 @@
+"""A coupling matrix in a table, and how to tell one from an edge list."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from dfgpu.errors import DfgpuError, one_of
+from dfgpu.io.edge_labels import whole_label
+from dfgpu.io.table import Table, is_number, stated
+
+Matrix = tuple[np.ndarray, list[Hashable] | None]
+
+
+def matrix_in(table: Table, weight_column: Callable[[list[str]], int | None]) -> Matrix | None:
+    """The matrix that the table ends with, and its labels; None if it is an edge list."""
+    layout = stated(table.notes, "layout", "edges|matrix")
+    if layout is not None and one_of("layout", layout, ("edges", "matrix")) == "edges":
+        return None
+    width = len(table.cells(len(table) - 1))
+    matrix = _with_row_names(table, width - 1)
+    start = len(table) - width
+    if matrix is None and start >= 0 and (layout or width > 1):
+        above = table.cells(start - 1) if start else []
+        if layout or (weight_column(above) is None and _is_matrix(table, start, above)):
+            matrix = _with_column_names(table, start, above)
+    if matrix is None and layout:
+        raise DfgpuError(f"its matrix has {width} columns but fewer rows; it must be square")
+    return matrix
+
+
+def _labels(names: list[str]) -> list[Hashable]:
+    numbers = [whole_label(name) for name in names]
+    return [*names] if None in numbers else [*numbers]
+
+
+def _with_row_names(table: Table, side: int) -> Matrix | None:
+    """As pandas and spreadsheets have it: the same names across the top and down the left."""
+    start = len(table) - side
+    if side < 2 or start < 1 or len(names := table.cells(start - 1)) not in (side, side + 1):
+        return None
+    names = names[-side:]
+    # Two numbers over two rows of three are more likely a header `n m` over two edges.
+    if side == 2 and names != ["0", "1"] and any(map(is_number, names)):
+        return None
+    lefts = [table.cells(row)[:1] for row in range(start, len(table))]
+    if sorted(lefts) != sorted([name] for name in names) or len(set(names)) < side:
+        return None
+    for row in range(start - 1):
+        table.check_title(row)
+    cells = table.block(start, side + 1, f"a name and {side} numbers")
+    row_of = {name: row for row, (name,) in enumerate(lefts)}
+    return table.numbers(cells[:, 1:], start)[[row_of[name] for name in names]], _labels(names)
+
+
+def _with_column_names(table: Table, start: int, above: list[str]) -> Matrix:
+    side = len(table) - start
+    numbered = _labels(above) in (list(range(side)), list(range(1, side + 1)))
+    named = len(above) == side and (numbered or not any(map(is_number, above)))
+    # With blanks between cells, any title of that many words would pass for names.
+    named = named and (numbered or table.separator is not None or "\t" in table.lines[start - 1])
+    for row in range(start - named):
+        if table.lines[row] != str(side):
+            table.check_title(row)
+    cells = table.block(start, side, f"{side} numbers, a row of a square matrix")
+    return table.numbers(cells, start), _labels(above) if named else None
+
+
+def _is_matrix(table: Table, start: int, above: list[str]) -> bool:
+    rows = range(start, len(table))
+    if len(rows) > 3:
+        return len(table.cells(start)) == len(rows) and is_number(table.cells(start)[0])
+    cells = [table.cells(row) for row in rows]
+    if not all(len(row) == len(rows) and all(map(is_number, row)) for row in cells):
+        return False
+    if any(map(is_number, above[-1:])) and table.separator is None and len(above) <= 3:
+        return False
+    if above and all(map(is_number, above)):
+        return False
+    if len(rows) == 2:
+        return True
+    # Three rows of three numbers may be either.
+    matrix = table.numbers(np.array(cells, dtype=object), start)
+    ends = matrix[:, :2]
+    if np.any((ends < 0) | (ends % 1 != 0)):
+        return True
+    triangular = not (np.triu(matrix, 1).any() and np.tril(matrix, -1).any())
+    if not (triangular or np.array_equal(matrix, matrix.T)):
+        return False
+    if len({frozenset(pair) for pair in ends.tolist()}) < 3:
+        return True
+    raise table.refusal(
+        start,
+        "these three rows may be three edges or a 3 x 3 matrix; "
+        "add the line '# layout: edges' or '# layout: matrix'",
+    )

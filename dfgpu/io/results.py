@@ -1,0 +1,133 @@
+"""Results as `.npz`, which holds every field, and as `.csv`, which holds the rows."""
+
+import csv
+import dataclasses
+import io
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import get_backend, spans
+from dfgpu.errors import DfgpuError
+from dfgpu.io.arrays import model_to_arrays
+from dfgpu.io.labels import labels_from_json, labels_to_json, spreadsheet_text
+from dfgpu.io.output import check_writable, whole_or_nothing, write_arrays, write_pieces
+from dfgpu.io.source import PathLike, as_path, decoding, read_arrays, reading
+from dfgpu.methods.records import Result
+from dfgpu.models import Model
+
+
+def check_result_path(path: PathLike, *, overwrite: bool = False) -> None:
+    """Refuse now, before any work, a path that `save_result` would refuse later."""
+    if not as_path(path).name.lower().endswith((".npz", ".csv", ".csv.gz")):
+        raise DfgpuError(f"cannot write samples to {path}; end the name in .npz, .csv or .csv.gz")
+    check_writable(path, overwrite=overwrite)
+
+
+def save_result(
+    result: Result, path: PathLike, *, overwrite: bool = False, model: Model | None = None
+) -> None:
+    """Write `.npz` (the fields under their own names, and `model` if given) or `.csv[.gz]`."""
+    if not isinstance(result, Result):
+        raise DfgpuError(f"save_result takes a result and then a path, not {type(result).__name__}")
+    if model is not None and model.variables != result.variables:
+        raise DfgpuError("the model's variables differ from the result's; pass the one sampled")
+    check_result_path(path, overwrite=overwrite)
+    result = on_host(result)
+    with whole_or_nothing(path, overwrite=overwrite) as draft:
+        if draft.name.lower().endswith(".npz"):
+            write_arrays(draft, _fields(result) | ({} if model is None else model_to_arrays(model)))
+        else:
+            write_pieces(draft, _csv_pieces(result))
+
+
+def on_host(result: Result) -> Result:
+    if isinstance(result.states, np.ndarray):
+        return result
+    arrays = {name: getattr(result, name) for name in ("states", "energies", "log_weights")}
+    fetch = get_backend(result.backend).to_numpy
+    fetched: dict[str, Any] = {name: fetch(a) for name, a in arrays.items() if a is not None}
+    return dataclasses.replace(result, **fetched)
+
+
+def _fields(result: Result) -> dict[str, Any]:
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    fields |= _label_arrays(result.variables)
+    if result.seed >= 2**64:
+        fields["seed"] = str(result.seed)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _label_arrays(labels: Sequence[Hashable]) -> dict[str, np.ndarray]:
+    """`variables` as integers or text, and the exact labels beside them where that loses any."""
+    numbered = all(type(label) is int and abs(label) < 2**63 for label in labels)
+    plain = np.array(labels, dtype=np.int64) if numbered else np.array(list(map(str, labels)))
+    if plain.tolist() == list(labels):
+        return {"variables": plain}
+    return {"variables": plain, "variables_json": np.array(labels_to_json(labels))}
+
+
+def stored_labels(arrays: Mapping[str, np.ndarray]) -> tuple[Hashable, ...]:
+    if "variables_json" in arrays:
+        return labels_from_json(str(arrays["variables_json"]))
+    return tuple(arrays["variables"].ravel().tolist())
+
+
+def load_result(path: PathLike) -> Result:
+    """The result in an `.npz` that `save_result` wrote."""
+    with reading(path) as file:
+        arrays = read_arrays(file) if file.suffix.lower() == ".npz" else {}
+        if "states" not in arrays or "log_z" not in arrays:
+            raise DfgpuError(
+                "it is not a result that dfgpu saved as .npz; use dfgpu.io.read_samples"
+            )
+        with decoding("a dfgpu result"):
+            names = [field.name for field in dataclasses.fields(Result) if field.name in arrays]
+            fields: dict[str, Any] = {
+                name: arrays[name] if arrays[name].ndim else arrays[name].item() for name in names
+            }
+            fields |= {"variables": stored_labels(arrays), "seed": int(fields["seed"])}
+            result = Result(**fields)
+            if result.states.shape != (*result.energies.shape, len(result.variables)):
+                raise ValueError("states, energies and variables do not match")
+            return result
+
+
+def _csv_pieces(result: Result) -> Iterator[bytes]:
+    """A column for each variable, then `energy`, then any `log_weight`, `member` and `beta`."""
+    shape = result.energies.shape
+    extras = {"energy": result.energies}
+    if result.log_weights is not None:
+        extras["log_weight"] = result.log_weights
+    if len(shape) > 1:
+        extras["member"] = np.broadcast_to(np.arange(shape[0])[:, None], shape)
+        extras["beta"] = np.broadcast_to(np.reshape(result.beta, (-1, 1)), shape)
+    header = io.StringIO()
+    names = [*map(spreadsheet_text, result.variables), *extras]
+    csv.writer(header, lineterminator="\n").writerow(names)
+    yield header.getvalue().encode(errors="backslashreplace")
+    states = result.states.reshape(result.energies.size, len(result.variables))
+    columns = [np.ravel(values) for values in extras.values()]
+    for rows in spans(len(states), (1 << 19) // len(names)):
+        cells = [_spelled(values[rows]) for values in (states, *columns)]
+        padded = np.concatenate(cells, axis=1)
+        padded[:, -1] = ord("\n")
+        yield padded.tobytes().translate(None, b"\0")
+
+
+def _spelled(values: np.ndarray) -> np.ndarray:
+    """Rows of bytes, each value padded with NULs and closed by a comma. Each is spelled once."""
+    low, high = (
+        (int(values.min(initial=0)), int(values.max(initial=0))) if values.ndim > 1 else (0, 0)
+    )
+    if values.ndim > 1 and high - low < 1 << 12:
+        distinct, index = np.arange(low, high + 1), values.astype(np.intp) - low
+    else:
+        distinct, index = np.unique(values, return_inverse=True)
+    texts = np.array(list(map(repr, distinct.tolist())), dtype=bytes)
+    # A width of 2 or 4 bytes lets `take` move whole words.
+    width = texts.itemsize + 1 + (texts.itemsize == 2)
+    cells = texts.astype(f"S{width}")
+    cells.view(np.uint8)[width - 1 :: width] = ord(",")
+    return cells.take(index).view(np.uint8).reshape(len(values), -1)

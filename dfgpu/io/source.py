@@ -1,0 +1,102 @@
+"""Opening input files, and naming the file in every refusal."""
+
+import gzip
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import get_backend
+from dfgpu.errors import DfgpuError
+
+PathLike = str | os.PathLike[str]
+# Peak memory while text is parsed, as measured on edge lists with short lines.
+_BYTES_PER_CHARACTER = 24
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DfgpuError(f"expected the path of a file, not a {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that names the format, in lower case and without `.gz`."""
+    return Path(path.stem if is_gzipped(path) else path.name).suffix.lower()
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[Path]:
+    """Put the file's name before any refusal raised inside."""
+    file = as_path(path)
+    try:
+        yield file
+    except DfgpuError as error:
+        raise type(error)(f"{file}: {error}") from None
+
+
+@contextmanager
+def decoding(kind: str) -> Iterator[None]:
+    """Wrap a library's reader, which may raise anything at all on a damaged file."""
+    try:
+        yield
+    except DfgpuError:
+        raise
+    except UnicodeDecodeError:
+        raise DfgpuError(f"it is not {kind}; if it is text, save it again as UTF-8") from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename is not None:
+            raise DfgpuError(f"cannot be read ({error.strerror}); check the path") from None
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise DfgpuError(f"it is not {kind}, or it is damaged ({cause}); save it again") from None
+
+
+def require_room(needed: float) -> None:
+    get_backend("numpy").require(needed, "reading it", "a model saved as .npz needs the least")
+
+
+def read_text(path: Path) -> str:
+    parts, length = [], 0
+    opener = gzip.open if is_gzipped(path) else open
+    kind = "gzipped UTF-8 text" if is_gzipped(path) else "UTF-8 text"
+    with decoding(kind), opener(path, "rt", encoding="utf-8-sig") as stream:
+        while part := stream.read(1 << 24):
+            length += len(part)
+            require_room(_BYTES_PER_CHARACTER * length)
+            parts.append(part)
+    text = "".join(parts)
+    if "\0" in text:
+        raise DfgpuError(f"it is not {kind}; if it is text, save it again as UTF-8")
+    return text
+
+
+def parse_json(text: str) -> Any:
+    def distinct(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in items:
+            if found.setdefault(key, value) is not value and found[key] != value:
+                raise DfgpuError(f"the key {key!r} is given two values; keep one")
+        return found
+
+    with decoding("JSON"):
+        return json.loads(text, object_pairs_hook=distinct)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an `.npz` by name. The one array of an `.npy` is named `arr_0`."""
+    with decoding("a NumPy file of plain arrays"), open(path, "rb") as stream:
+        if not stream.peek(6).startswith((b"PK", b"\x93NUMPY")):
+            raise DfgpuError("it is not a NumPy file; save it with numpy.save or numpy.savez")
+        stored = np.load(stream, allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return {"arr_0": stored}
+        require_room(sum(member.file_size for member in stored.zip.infolist()))
+        return {name: np.asarray(stored[name]) for name in stored.files}

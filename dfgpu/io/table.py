@@ -1,0 +1,209 @@
+"""Text as people type it and spreadsheets save it: comments, separators and decimal marks."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dfgpu.errors import DfgpuError
+
+_BLANK = " \t\xa0\x0c\x1a"
+# A spreadsheet's error value opens with # too, but stands where data should be.
+_COMMENT = re.compile(r'[\s",;]*(?:#(?!N/A|[A-Z/0]+[!?])|%|//)(.*)')
+_TRAILING_COMMENT = re.compile(r'"[^"]*"|(?<=[\d.}])(?:[ \t][ \t,;]*(?:#|//)|# ).*')
+_NOTE = re.compile(r"[#%\s]*([A-Za-z]+)\s*[:=]\s*(.*)")
+_NUMBER = re.compile(r"[+\-\u2212]?(?:\d[\d.,]*|[.,]\d+)(?:[eEdD][+\-\u2212]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_ENCLOSED = re.compile(r'"[^"]*"|\([^()]*\)')
+_SPELLINGS = str.maketrans({"\u2212": "-", "d": "e", "D": "e", '"': None})
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def shown(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def without_comments(text: str) -> tuple[list[str], dict[str, list[str]]]:
+    """Every line, with comments blanked, and the values of comments that read `name: value`."""
+    lines, notes = text.split("\n"), dict[str, list[str]]()
+    last = max(map(text.rfind, ("#", "%", "//")))
+    for k, line in enumerate(lines[: text.count("\n", 0, last) + 1 if last >= 0 else 0]):
+        if "#" not in line and "%" not in line and "//" not in line:
+            continue
+        if comment := _COMMENT.match(line):
+            lines[k] = ""
+            if note := _NOTE.match(comment[1]):
+                notes.setdefault(note[1].lower(), []).append(note[2].rstrip(_BLANK + ',;"'))
+        else:
+            lines[k] = _TRAILING_COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else "", line)
+    return lines, notes
+
+
+def stated(notes: dict[str, list[str]], name: str, form: str) -> str | None:
+    """The value of the comment `# name: value`. One of another form is only a comment."""
+    values = list(dict.fromkeys(v for v in notes.get(name, []) if re.fullmatch(form, v)))
+    if len(values) > 1:
+        raise DfgpuError(f"'# {name}:' is both {shown(values[0])} and {shown(values[1])}; keep one")
+    return values[0] if values else None
+
+
+def numbers_of(
+    cells: Sequence[str] | np.ndarray,
+    refuse: Callable[[int, str], DfgpuError],
+    *,
+    comma_is_decimal: bool = False,
+) -> np.ndarray:
+    """Finite float64 values. `refuse` makes the error for the cell at a position."""
+    try:
+        values = np.array(cells, dtype=np.float64)
+    except ValueError:
+        joined = "\n".join(cells).translate(_SPELLINGS)
+        spelled = joined.replace(",", ".").split("\n")
+        try:
+            values = np.array(spelled, dtype=np.float64)
+        except ValueError:
+            k = _first_failure(len(cells), lambda part: np.array(spelled[part], dtype=np.float64))
+            advice = "write it as in 1234.5 or 1e-3, with no thousands separator"
+            raise refuse(k, f"{shown(cells[k])} is not a number; {advice}") from None
+        if "," in joined:
+            _check_commas(joined, refuse, comma_is_decimal)
+    if not np.isfinite(values).all():
+        k = int(np.isfinite(values).argmin())
+        raise refuse(k, f"{shown(str(cells[k]))} is not a finite number; correct it")
+    return values
+
+
+def _check_commas(
+    joined: str, refuse: Callable[[int, str], DfgpuError], comma_is_decimal: bool
+) -> None:
+    cells = joined.split("\n") if "." in joined or not comma_is_decimal else []
+    if "." in joined:
+        k = joined.count("\n", 0, max(joined.index("."), joined.index(",")))
+        problem = f"{shown(cells[k])} has another decimal mark than the numbers before it"
+        raise refuse(k, f"{problem}; use one mark throughout, and no thousands separator")
+    if cells and all(_GROUPED.fullmatch(cell.strip()) for cell in cells if "," in cell):
+        k = joined.count("\n", 0, joined.index(","))
+        problem = f"the comma in {shown(cells[k])} may mark decimals or thousands"
+        raise refuse(k, f"{problem}; write a decimal point, or drop the comma")
+
+
+def _first_failure(count: int, attempt: Callable[[slice], object]) -> int:
+    """The first item on which `attempt` raises ValueError, by halving: linear work in all."""
+    low, high = 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            attempt(slice(low, middle))
+            low = middle
+        except ValueError:
+            high = middle
+    return low
+
+
+def _separator_of(line: str) -> str | None:
+    """None stands for runs of blanks."""
+    line = _ENCLOSED.sub("x", line[:2000]).strip(_BLANK + ",;")
+    for mark in ";|":
+        if mark in line:
+            return mark
+    words = line.split()
+    decimal = all(is_number(w) and w.count(",") == 1 and w[-1] != "," for w in words if "," in w)
+    return "," if "," in line and not (len(words) > 1 and decimal) else None
+
+
+def _quote_spaced_names(line: str) -> str:
+    """Between tabs, a name may hold spaces."""
+    cells = [cell.strip() for cell in line.split("\t") if cell.strip()]
+    if len(cells) < 3 or '"' in line:
+        return line
+    return "\t".join(c if all(map(is_number, c.split())) else f'"{c}"' for c in cells)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The lines that hold something, and where in the file each stood."""
+
+    lines: list[str]
+    line_numbers: list[int]
+    separator: str | None
+    notes: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        lines, notes = without_comments(text)
+        kept = [k for k, line in enumerate(lines, 1) if line.strip(_BLANK + ',;"')]
+        # The end of a file is data, where its start may be a title.
+        sample = [lines[k - 1] for k in kept[-9:][::-1]]
+        votes = Counter(_separator_of(line) for line in sample[: (len(kept) + 1) // 2])
+        separator = votes.most_common(1)[0][0] if votes else None
+        padding = _BLANK + (separator or "")
+        lines = [lines[k - 1].strip(padding) for k in kept]
+        if separator is None and "\t" in text and " " in text:
+            lines = [_quote_spaced_names(s) if " " in s and "\t" in s else s for s in lines]
+        return cls(lines, kept, separator, notes)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def refusal(self, row: int, problem: str) -> DfgpuError:
+        return DfgpuError(f"line {self.line_numbers[row]} ({shown(self.lines[row])}): {problem}")
+
+    def parsed(self, rows: slice, dtype: Any) -> np.ndarray:
+        """These rows by NumPy's parser, which raises ValueError at any that does not fit."""
+        lines = self.lines[rows]
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            array = np.loadtxt(
+                lines, dtype, comments=None, delimiter=self.separator, quotechar='"', ndmin=2
+            )
+        if len(array) != len(lines):
+            raise ValueError("an open quote ran over several lines")
+        return array
+
+    def cells(self, row: int) -> list[str]:
+        try:
+            return [cell.strip() for cell in self.parsed(slice(row, row + 1), object)[0]]
+        except ValueError:
+            return []
+
+    def block(self, start: int, width: int, expected: str) -> np.ndarray:
+        """The rows from `start` on as text, (rows, width). Any other row is refused."""
+
+        def attempt(part: slice) -> np.ndarray:
+            cells = self.parsed(slice(start + part.start, start + part.stop), object)
+            if len(cells) and cells.shape[1] != width:
+                raise ValueError("another width")
+            return cells.reshape(-1, width)
+
+        try:
+            return attempt(slice(0, len(self) - start))
+        except ValueError:
+            rows = range(start, len(self))
+            open_quote = next((k for k in rows if self.lines[k].count('"') % 2), None)
+            row = start + _first_failure(len(rows), attempt) if open_quote is None else open_quote
+            raise self.refusal(
+                row, f"expected {expected}; correct it, or put # before it"
+            ) from None
+
+    def numbers(self, cells: np.ndarray, start: int) -> np.ndarray:
+        """The values of `cells` (rows, columns), which came from the rows from `start` on."""
+
+        def refuse(position: int, problem: str) -> DfgpuError:
+            return self.refusal(start + position // cells.shape[1], problem)
+
+        values = numbers_of(cells.ravel(), refuse, comma_is_decimal=self.separator == ";")
+        return values.reshape(cells.shape)
+
+    def check_title(self, row: int) -> None:
+        """A line above the data may be skipped only if it cannot be a damaged line of data."""
+        numeric = [is_number(word) for word in re.findall(r'[^\s,;|"]+', self.lines[row])]
+        if numeric[:2] == [True, True] or 2 * sum(numeric) > len(numeric):
+            raise self.refusal(
+                row, "it is neither data nor a header; correct it, or put # before a title"
+            )

@@ -1,0 +1,208 @@
+"""Models from other tools' objects and sign conventions, and back."""
+
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dfgpu.errors import DfgpuError, import_extra, one_of
+from dfgpu.models import pairs
+from dfgpu.models.base import Model
+from dfgpu.models.factor_graph import FactorGraph
+from dfgpu.models.inputs import checked_labels, is_sparse, ordered_labels
+from dfgpu.models.quadratic import Ising, QuadraticModel, Qubo
+
+
+class Convention(NamedTuple):
+    """What the weight w of a pair means: `scale * w` is the coefficient in a model of `kind`."""
+
+    kind: type[QuadraticModel]
+    scale: float
+    linear_scale: float
+    meaning: str
+
+
+CONVENTIONS = {
+    "minus-j": Convention(Ising, 1.0, 1.0, "E = -sum w s_i s_j, as in physics papers"),
+    "plus-j": Convention(Ising, -1.0, -1.0, "E = +sum w s_i s_j, as in D-Wave and dimod"),
+    "maxcut": Convention(Ising, -0.5, 1.0, "E = minus the weight of the cut, as in G-set"),
+    "qubo": Convention(Qubo, 1.0, 1.0, "E = sum w x_i x_j, as in qbsolv"),
+    "biqmac": Convention(Qubo, 2.0, 1.0, "the same with off-diagonal terms twice, as in Biq Mac"),
+}
+VARTYPE_CONVENTIONS = {"SPIN": "plus-j", "BINARY": "qubo"}
+
+
+class SpinGraph(FactorGraph):
+    """A factor graph over spins, -1 and +1: an Ising model with some states ruled out."""
+
+    formula = "E = offset - sum log table_f(s), s = +-1"
+    lowest, spacing = -1, 2
+
+    def same_graph(self, other: Model) -> bool:
+        return isinstance(other, SpinGraph) and super().same_graph(other)
+
+
+def settled_convention(asked: str | None, stated: str | None = None) -> str:
+    """The convention in force, from the caller's choice and the source's own statement."""
+    if asked is not None and stated not in (None, one_of("convention", asked, CONVENTIONS)):
+        raise DfgpuError(f"its own convention is {stated!r}, not {asked!r}; leave convention out")
+    if asked is None and stated is None:
+        choices = "".join(f"\n  {name:8} {c.meaning}" for name, c in CONVENTIONS.items())
+        raise DfgpuError(
+            "bare weights do not say what energy they stand for; give a convention (--convention "
+            f"at the command line), or start a text file with '# convention: NAME':{choices}"
+        )
+    return one_of("convention", asked or stated, CONVENTIONS)
+
+
+def rescaled(
+    convention: str, linear: np.ndarray, couplings: np.ndarray, *, outward: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """A convention's weights as dfgpu's coefficients, or the reverse if `outward`.
+
+    Every change of sign between dfgpu and a file or another library happens here.
+    """
+    _, scale, linear_scale, _ = CONVENTIONS[convention]
+    if convention == "maxcut" and linear.any():
+        raise DfgpuError("convention 'maxcut' has no fields or diagonal terms; use 'plus-j'")
+    with np.errstate(over="ignore"):
+        # Adding zero turns -0.0 into 0.0.
+        return linear * linear_scale + 0.0, couplings * scale ** (-1 if outward else 1) + 0.0
+
+
+def from_entries(
+    convention: str, entries: pairs.Entries, labels: Sequence[Hashable], offset: float | None = None
+) -> QuadraticModel:
+    """The model of `i j w` entries. Repeats add up, and `i i w` is a linear term.
+
+    Unless given, the offset is 0, or for `maxcut` what makes the energy minus the cut.
+    """
+    diagonal = entries.rows == entries.columns
+    linear = np.bincount(entries.rows[diagonal], entries.weights[diagonal], len(labels))
+    edges, weights = pairs.merged(entries.where(~diagonal), len(labels))
+    linear, couplings = rescaled(convention, linear, weights)
+    if offset is None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            offset = couplings.sum() if convention == "maxcut" else 0.0
+    return CONVENTIONS[convention].kind.from_edges(
+        linear, edges, couplings, offset, variables=labels
+    )
+
+
+def from_matrix(
+    convention: str,
+    matrix: Any,
+    labels: Sequence[Hashable] | None = None,
+    offset: float | None = None,
+) -> QuadraticModel:
+    """A `qubo` matrix is Q in x' Q x. Any other is symmetric or triangular: a pair counts once."""
+    count, entries = pairs.matrix_entries("the matrix", matrix)
+    labels = checked_labels(labels, count)
+    if convention != "qubo":
+        entries = _each_pair_once(entries, labels, matrix=True)
+    return from_entries(convention, entries, labels, offset)
+
+
+def _each_pair_once(
+    entries: pairs.Entries, labels: Sequence[Hashable], *, matrix: bool
+) -> pairs.Entries:
+    diagonal = entries.rows == entries.columns
+    once = pairs.counted_once(entries.where(~diagonal), labels, matrix=matrix)
+    return pairs.Entries(*map(np.concatenate, zip(entries.where(diagonal), once, strict=True)))
+
+
+def _from_graph(convention: str, graph: Any, weight: str, field: str) -> QuadraticModel:
+    labels = ordered_labels(graph)
+    column = {label: k for k, label in enumerate(labels)}
+    edges = list(graph.edges(data=weight))
+    bare = [(u, v) for u, v, w in edges if w is None]
+    if bare and len(bare) < len(edges):
+        raise DfgpuError(f"edge {bare[0]} has no {weight!r} though others do; give it one")
+    if bare and (names := sorted({str(k) for *_, data in graph.edges(data=True) for k in data})):
+        raise DfgpuError(
+            f"no edge has a {weight!r}, but edges have {names}; name the coupling with weight=, "
+            "or give every edge the weight 1"
+        )
+    terms = [(u, v, 1.0 if bare else w) for u, v, w in edges]
+    terms += [(v, v, w) for v, w in graph.nodes(data=field) if w is not None]
+    ends = np.array([(column[u], column[v]) for u, v, _ in terms], dtype=np.int64).reshape(-1, 2)
+    weights = pairs.dict_values("weights", dict(enumerate(w for *_, w in terms)))
+    entries = pairs.Entries(ends[:, 0], ends[:, 1], weights)
+    if graph.is_directed() and convention != "qubo":
+        if graph.is_multigraph():
+            raise DfgpuError("a directed multigraph is ambiguous; make it a Graph or MultiGraph")
+        entries = _each_pair_once(entries, labels, matrix=False)
+    return from_entries(convention, entries, labels)
+
+
+def from_vectors(
+    convention: str, linear: Any, quadratic: Sequence[Any], offset: Any, labels: Sequence[Hashable]
+) -> QuadraticModel:
+    """From dimod's vectors: `quadratic` is (rows, columns, biases)."""
+    rows, columns, biases = quadratic
+    numbers = (np.asarray(values, dtype=np.float64) for values in (linear, biases))
+    linear, couplings = rescaled(convention, *numbers)
+    return CONVENTIONS[convention].kind.from_edges(
+        linear, np.column_stack([rows, columns]), couplings, offset, variables=labels
+    )
+
+
+def _to_dimod(model: Model) -> Any:
+    if not isinstance(model, QuadraticModel):
+        raise DfgpuError("dimod holds Ising and Qubo models, not a FactorGraph")
+    vartype = "SPIN" if isinstance(model, Ising) else "BINARY"
+    convention = VARTYPE_CONVENTIONS[vartype]
+    linear, biases = rescaled(convention, model.linear, model.couplings, outward=True)
+    return import_extra("dimod", "dimod").BinaryQuadraticModel.from_numpy_vectors(
+        linear,
+        (*model.edges.T.copy(), biases),
+        model.offset,
+        vartype,
+        variable_order=model.variables,
+    )
+
+
+def _is_a(source: Any, module: str, name: str) -> bool:
+    """An object of a library that was never imported cannot be at hand."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
+
+
+def convert(
+    source: Any,
+    *,
+    convention: str | None = None,
+    to: str = "dfgpu",
+    weight: str = "weight",
+    field: str = "field",
+) -> Any:
+    """The same energy function as a dfgpu model, or with `to="dimod"` as a dimod one.
+
+    `source` is a dfgpu model or a dimod BinaryQuadraticModel; or, with a `convention`, a NetworkX
+    graph, a SciPy sparse matrix or a dense one. A graph's edges carry `weight` (1 if no edge
+    has attributes), and its nodes may carry `field`.
+
+    >>> convert([[0, 2], [2, 0]], convention="plus-j").J
+    {(0, 1): -2.0}
+    """
+    one_of("target", to, ("dfgpu", "dimod"))
+    model: Model
+    if isinstance(source, Model):
+        if convention is not None:
+            raise DfgpuError("a dfgpu model states its own energy; leave convention out")
+        model = source
+    elif _is_a(source, "dimod", "BinaryQuadraticModel"):
+        convention = settled_convention(convention, VARTYPE_CONVENTIONS[source.vartype.name])
+        *vectors, labels = source.to_numpy_vectors(sort_labels=False, return_labels=True)
+        model = from_vectors(convention, vectors[0], vectors[1], vectors[2], labels)
+    elif _is_a(source, "networkx", "Graph"):
+        model = _from_graph(settled_convention(convention), source, weight, field)
+    elif is_sparse(source) or isinstance(source, np.ndarray | list | tuple):
+        model = from_matrix(settled_convention(convention), source)
+    else:
+        way_out = "dfgpu.Ising and dfgpu.Qubo take dicts" if isinstance(source, Mapping) else None
+        raise DfgpuError(
+            f"cannot convert a {type(source).__name__}; "
+            + (way_out or "give a dimod BinaryQuadraticModel, a NetworkX graph or a matrix")
+        )
+    return _to_dimod(model) if to == "dimod" else model
