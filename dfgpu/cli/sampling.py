@@ -1,0 +1,190 @@
+"""`sample`, `solve` and `plan`."""
+
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfgpu import io
+from dfgpu.backend import Backend, format_bytes, get_backend
+from dfgpu.cli import display
+from dfgpu.cli.parser import METHOD_OPTIONS, given, refuse_unused
+from dfgpu.io.printing import text_table
+from dfgpu.methods import planner
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Plan
+from dfgpu.methods.sampler import bytes_per_row, require_room_for_rows
+
+CLUSTER = ("workers", "devices", "scheduler")
+_STORE = (*CLUSTER, "statistics_only", "chunk_size")
+_SCALARS = ("beta", "log_z", "log_z_error", "exact", "ess", "effective_samples")
+_ORIGIN = ("method", "reason", "backend", "seed")
+_LONGEST_STATE_SHOWN = 100
+
+
+def _one_or_list(entries: list[Any]) -> Any:
+    return entries[0] if len(entries) == 1 else entries
+
+
+class _Job:
+    """The problem that the options describe, read and checked."""
+
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.started = options, time.perf_counter()
+        self.backend: Backend = get_backend(options.backend, memory=options.memory)
+        self.model = _one_or_list([io.load(path, options.convention) for path in options.models])
+        self.beta, self.evidence = _one_or_list(options.beta or [1.0]), None
+        if options.evidence is not None:
+            self.evidence = io.read_evidence(options.evidence, Problem.of(self.model).model)
+        self.problem = Problem.of(self.model, self.beta, self.evidence)
+        self.settings = given(options, *METHOD_OPTIONS)
+
+    def plan(self) -> Plan:
+        return planner.choose(self.problem, self.options.method, self.backend, self.settings)
+
+    def introduce(self, plan: Plan) -> dict[str, object]:
+        options = self.options
+        facts: dict[str, object] = {
+            **display.model_facts(", ".join(options.models), self.problem.model)
+        }
+        if options.evidence is not None:
+            facts["evidence"] = options.evidence
+        facts |= display.method_facts(plan.method, plan.exact, plan.reason, plan.details)
+        return facts | {"backend": display.backend_fact(self.backend)}
+
+    def elapsed(self) -> str:
+        return f"{time.perf_counter() - self.started:.2f} s"
+
+    def print_members(self, columns: dict[str, Any]) -> None:
+        """One line for each member of the batch, with these numbers."""
+        count, labels = self.problem.members, {}
+        if len(self.options.models) > 1:
+            labels["model"] = self.options.models
+        columns = labels | {"beta": self.beta} | columns
+        lists = [np.broadcast_to(column, count).tolist() for column in columns.values()]
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+        print(f"\n{text_table(rows)}")
+
+
+def _estimate(source: Any) -> dict[str, Any]:
+    if source.exact:
+        return {"ln Z": source.log_z}
+    return {"ln Z": source.log_z, "+-": display.rounded(source.log_z_error, 2)}
+
+
+def _in_memory(job: _Job) -> tuple[Any, Plan, dict[str, Any]]:
+    options = job.options
+    require_room_for_rows(job.problem, job.backend, options.n, on_device=False)
+    with display.progress_bar() as progress:
+        chosen = job.plan()
+        sampler = planner.solve_planned(job.problem, chosen, job.backend, progress)
+        result = sampler.sample(options.n, seed=options.seed, progress=progress)
+        if options.output is not None:
+            progress("writing", 0.0)
+            model = job.model if len(job.problem.models) == 1 else None
+            io.save_result(result, options.output, model=model, overwrite=options.force)
+    energies = result.energies if options.n else np.full((*result.energies.shape[:-1], 1), np.nan)
+    return result, sampler.plan, {"min_energy": energies.min(-1), "mean_energy": energies.mean(-1)}
+
+
+def _streamed(job: _Job) -> tuple[Any, Plan, dict[str, Any]]:
+    from dfgpu.jobs import stream
+
+    options = job.options
+    with display.progress_bar() as progress:
+        stored = stream(
+            job.model,
+            options.n,
+            options.output,
+            beta=job.beta,
+            evidence=job.evidence,
+            progress=progress,
+            **given(options, "method", "backend", "seed", "memory", *_STORE, *METHOD_OPTIONS),
+        )
+    details = stored.plan["details"]
+    chosen = Plan(stored.method, stored.exact, 0, 0.0, stored.backend, details, stored.reason)
+    return stored, chosen, {"min_energy": stored.min_energy, "mean_energy": stored.mean_energy}
+
+
+def sample(options: Namespace) -> None:
+    streams = Path(options.output or "").suffix.lower() == ".zarr"
+    if not streams:
+        refuse_unused(options, _STORE, "needs a store to write to, as in -o run.zarr")
+        if options.output is not None:
+            io.check_result_path(options.output, overwrite=options.force)
+    elif options.force:
+        options.parser.error("a store is resumed, never replaced; delete it in place of --force")
+    job = _Job(options)
+    result, chosen, energies = (_streamed if streams else _in_memory)(job)
+    if options.json:
+        fields = {name: getattr(result, name) for name in (*_SCALARS, *_ORIGIN)}
+        display.print_json(fields | {"n": len(result)} | energies)
+        return
+    facts = job.introduce(chosen)
+    if given(options, *CLUSTER):
+        facts["backend"] = f"{result.backend}, on Dask workers"
+    each = " for each line below" if job.problem.batch else ""
+    facts["samples"] = f"{len(result):,}{each}, seed {result.seed}, in {job.elapsed()}"
+    if options.output is not None:
+        facts["output"] = options.output
+    small = 0 < len(result.variables) <= _LONGEST_STATE_SHOWN
+    if small and len(result) and not streams and not job.problem.batch:
+        facts["lowest"] = display.state_text(job.model, result.states[result.energies.argmin()])
+    display.print_facts(facts)
+    columns = _estimate(result)
+    if not result.exact:
+        columns["ESS"] = display.rounded(result.ess, 3)
+        columns["worth"] = np.rint(result.effective_samples).astype(np.int64)
+    job.print_members(columns | {name.replace("_", " "): e for name, e in energies.items()})
+
+
+def solve(options: Namespace) -> None:
+    job = _Job(options)
+    with display.progress_bar() as progress:
+        sampler = planner.solve_planned(job.problem, job.plan(), job.backend, progress)
+        offered = [n for n in ("mean_energy", "entropy", "specific_heat") if hasattr(sampler, n)]
+        means = {name: getattr(sampler, name)() for name in offered}
+        asked = [name for name in ("marginals", "correlations") if getattr(options, name)]
+        laws = {name: getattr(sampler, name)() for name in asked}
+    model = job.problem.model
+    edges = [(model.variables[i], model.variables[j]) for i, j in model.edges] if laws else []
+    if options.json:
+        fields = {name: getattr(sampler, name) for name in ("log_z", "log_z_error", "exact")}
+        fields |= {name: getattr(sampler.plan, name) for name in ("method", "reason", "backend")}
+        fields |= {"variables": model.variables} if options.marginals else {}
+        fields |= {"edges": edges} if options.correlations else {}
+        display.print_json({"beta": job.beta} | fields | means | laws)
+        return
+    display.print_facts(job.introduce(sampler.plan) | {"solved": f"in {job.elapsed()}"})
+    job.print_members(_estimate(sampler) | {n.replace("_", " "): v for n, v in means.items()})
+    for name, law in laws.items():
+        rows = []
+        for member, entries in enumerate((law if job.problem.batch else law[None]).tolist()):
+            line = {"line": member + 1} if job.problem.batch else {}
+            if name == "marginals":
+                for label, entry in zip(model.variables, entries, strict=True):
+                    chances = {f"P({model.values(k)})": p for k, p in enumerate(entry)}
+                    rows.append(line | {"variable": str(label)} | chances)
+            else:
+                for (first, second), mean in zip(edges, entries, strict=True):
+                    rows.append(line | {"i": str(first), "j": str(second), "correlation": mean})
+        print(f"\n{text_table(rows, digits=6)}")
+
+
+def plan(options: Namespace) -> None:
+    job = _Job(options)
+    chosen, budget = job.plan(), job.backend.budget()
+    rows = {} if options.n is None else {"samples_memory": options.n * bytes_per_row(job.problem)}
+    if options.json:
+        names = ("method", "exact", "reason", "backend", "memory", "work", "details")
+        fields = {name: getattr(chosen, name) for name in names}
+        display.print_json(fields | {"memory_budget": budget} | rows)
+        return
+    facts = job.introduce(chosen)
+    facts["memory"] = f"{format_bytes(chosen.memory)} to solve, of {format_bytes(budget)}"
+    facts["work"] = f"{chosen.work:.2g} floating-point operations to solve"
+    if rows:
+        facts["samples"] = f"{format_bytes(rows['samples_memory'])} to hold {options.n:,} in memory"
+    display.print_facts(facts)
