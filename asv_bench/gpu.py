@@ -1,0 +1,86 @@
+"""Check dfgpu on a GPU in under ten minutes: samples, all tests, the goals and the benchmarks.
+
+python -m asv_bench.gpu [--backend numpy] [--seconds 590] [STAGE ...]
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dfgpu
+
+ROOT = Path(__file__).parent.parent
+
+
+def stages(backend):
+    """Each stage's weight in the sharing of time, its folder, and the modules that it runs."""
+    other = "cupy" if backend == "cupy" else "strict"
+    # Every test process holds a CUDA context of its own, so a few are enough.
+    workers = str(min(os.cpu_count() or 1, 8))
+    once = [f"--attribute={setting}" for setting in ("rounds=1", "repeat=1", "number=1")]
+    timings = ["--python=same", "--dry-run", "--show-stderr", f"--bench=time_.*'{backend}'", *once]
+    return {
+        "samples": (1, ROOT, [["pytest", "-qs", "tests/test_agreement.py", "-k", other]]),
+        "tests": (4, ROOT, [["pytest", "-q", "-n", workers, "-k", "not strict"]]),
+        "goals": (2, ROOT, [["asv_bench.ratios", "--backend", backend, "GPU goal"]]),
+        "asv": (2, ROOT / "asv_bench", [["asv", "machine", "--yes"], ["asv", "run", *timings]]),
+    }
+
+
+def run(commands, folder, backend, deadline):
+    for command in commands:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *command],
+            cwd=folder,
+            env=os.environ | {"DFGPU_BACKEND": backend},
+            start_new_session=True,
+        )
+        try:
+            if process.wait(deadline - time.monotonic()):
+                return "FAILED"
+        except subprocess.TimeoutExpired:
+            return "OUT OF TIME"
+        finally:
+            # With its workers, which would otherwise keep the GPU's memory.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    return "passed"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", help="samples, tests, goals or asv (default: all)")
+    parser.add_argument(
+        "--backend", choices=["cupy", "numpy"], default="cupy", help="numpy rehearses on the CPU"
+    )
+    parser.add_argument("--seconds", type=float, default=590, help="for all stages together")
+    options = parser.parse_args()
+    known, end = stages(options.backend), time.monotonic() + options.seconds
+    if unknown := set(options.stages) - set(known):
+        parser.error(f"no stage is called {unknown.pop()}; choose from {', '.join(known)}")
+    try:
+        print(dfgpu.get_backend(options.backend).describe())
+    except dfgpu.DfgpuError as error:
+        return f"Nothing was run: {error}"
+    names, outcomes = options.stages or list(known), {}
+    for position, name in enumerate(names):
+        weight, folder, commands = known[name]
+        share = weight / sum(known[later][0] for later in names[position:])
+        print(f"\n== {name}", flush=True)
+        start = time.monotonic()
+        outcome = run(commands, folder, options.backend, start + share * (end - start))
+        outcomes[f"{name}: {outcome} on {options.backend}, {time.monotonic() - start:.0f} s"] = (
+            outcome
+        )
+    print("", *outcomes, sep="\n")
+    return int(set(outcomes.values()) != {"passed"})
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""Imports run one way, only the backend knows CuPy, and heavy libraries load only when used."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dfgpu
+
+PACKAGE = Path(__file__).parent.parent / "dfgpu"
+ORDER = ["errors", "backend", "models", "flow", "methods", "io", "jobs", "analysis"]
+RANK = {part: rank for rank, part in enumerate(ORDER)} | {
+    "cli": len(ORDER),
+    "dimod": len(ORDER),
+    "__main__": len(ORDER) + 1,
+}
+HEAVY = {"cupy", "dask", "dimod", "distributed", "matplotlib", "rich", "scipy", "torch", "zarr"}
+
+
+def imported(source, package):
+    """Every dotted name that the source imports, inside functions too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
+            if ast.unparse(node.func).endswith(("import_module", "import_extra")):
+                yield node.args[0].value
+
+
+def faults(source, package, part):
+    for name in imported(source, package):
+        top, _, rest = name.partition(".")
+        other = rest.split(".")[0]
+        if {"cupy", "cupyx"} & set(name.split(".")) and part != "backend":
+            yield name
+        if top == "dfgpu" and other not in (part, "__version__"):
+            # A public name, or the package as a whole, could lead anywhere.
+            home = dfgpu._HOME.get(other, other).split(".")[0]
+            if RANK.get(home, len(ORDER) - 1) >= RANK[part] and home != part:
+                yield name
+
+
+def test_imports_run_one_way_and_only_the_backend_imports_cupy():
+    found = {}
+    for path in sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}):
+        steps = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        wrong = list(faults(path.read_text(encoding="utf-8"), ".".join(steps[:-1]), steps[1]))
+        if wrong:
+            found["/".join(steps)] = wrong
+    assert not found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from dfgpu.io import load",
+        "def late():\n    from ..methods import planner",
+        "from dfgpu import sample",
+        "import dfgpu",
+        "import array_api_compat.cupy as xp",
+        "from cupyx.scipy import sparse",
+        "import_extra('cupy', 'cuda12')",
+    ],
+)
+def test_the_check_sees_each_kind_of_fault(source):
+    assert list(faults(source, "dfgpu.flow", "flow"))
+
+
+def loaded_by(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stderr.split())
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["sample", "--help"]])
+def test_help_does_not_even_load_numpy(arguments):
+    assert not loaded_by(f"import dfgpu.cli; dfgpu.cli.main({arguments})") & {"numpy", *HEAVY}
+
+
+def test_a_small_job_loads_no_heavy_library():
+    example = str(PACKAGE.parent / "examples" / "glass.txt")
+    arguments = ["sample", example, "--backend", "numpy"]
+    assert not loaded_by(f"import dfgpu.cli; assert not dfgpu.cli.main({arguments})") & HEAVY
+
+
+def test_every_public_name_exists():
+    assert all(getattr(dfgpu, name) is not None for name in dfgpu.__all__)
