@@ -1,0 +1,8 @@
+"""Jobs too large for memory or for one sitting: streamed to disk, resumable, spread over Dask."""
+
+from dfgpu.jobs.stored import StoredSamples, open_samples
+from dfgpu.jobs.streaming import stream
+from dfgpu.jobs.sweep_table import Sweep
+from dfgpu.jobs.sweeping import sweep
+
+__all__ = ["StoredSamples", "Sweep", "open_samples", "stream", "sweep"]

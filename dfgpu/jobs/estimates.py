@@ -1,0 +1,58 @@
+"""One estimate of ln Z, with its error, from independent parts of a run."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dfgpu.methods.records import Result
+from dfgpu.methods.sampler import Sampler
+
+# Rounding is common to all parts, so it does not average out.
+_ROUNDING = 1e-12
+
+
+def block_of(sampler: Sampler) -> int:
+    """Rows that share their particles. Parts of a run are independent if they share no block."""
+    return int(getattr(sampler, "block", 1))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """`table` has a row for each member, and the columns that `FIELDS` names.
+
+    Each block gives an unbiased estimate of Z, so it is Z that is averaged, never ln Z.
+    """
+
+    table: np.ndarray
+    FIELDS = ("blocks", "log_z", "log_z_error", "ess", "effective_samples", "bias")
+
+    @classmethod
+    def of(cls, sampler: Sampler, result: Result) -> Self:
+        known = {
+            "blocks": -(-len(result) // block_of(sampler)),
+            "bias": getattr(sampler, "resampling_bias", 0.0),
+        }
+        table = np.empty((sampler.problem.members, len(cls.FIELDS)))
+        for column, name in zip(table.T, cls.FIELDS, strict=True):
+            column[:] = known[name] if name in known else getattr(result, name)
+        return cls(table)
+
+    def __add__(self, other: "Estimates") -> "Estimates":
+        blocks, log_z, error, ess, worth, bias = np.stack([self.table.T, other.table.T], axis=1)
+        total = blocks.sum(axis=0)
+        if not error.any():
+            return Estimates(self.table + other.table * [1, 0, 0, 0, 1, 0])
+        top, part = log_z.max(axis=0), blocks / total
+        mass = part * np.exp(log_z - top)
+        share = np.maximum(mass / mass.sum(axis=0), 1e-300)
+        log_z = top + np.log(mass.sum(axis=0))
+        error = np.maximum(np.hypot(*(share * error)), _ROUNDING * np.abs(log_z))
+        ess = 1 / (share**2 / part / ess).sum(axis=0)
+        # Resampling leaves the same small bias in every part, and that caps the rows' worth.
+        worth = 1 / (1 / worth.sum(axis=0) + 2 * part.prod(axis=0) * bias[0] ** 2)
+        return Estimates(np.column_stack([total, log_z, error, ess, worth, bias[0]]))
+
+    def fields(self) -> dict[str, Any]:
+        """Those that a `Result` has."""
+        return dict(zip(self.FIELDS[1:-1], self.table.T[1:-1], strict=True))
