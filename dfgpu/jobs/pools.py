@@ -245,7 +245,7 @@ def open_pool(
     if len(given) > 1:
         raise DfgpuError(f"{' and '.join(given)} each say where the job runs; give only one")
     if isinstance(backend, Backend):
-        backend, memory = backend.name, memory or backend.memory
+        memory, backend = memory or backend.memory, backend.name
     if given == ["scheduler"]:
         connecting = join_cluster(where["scheduler"])
     else:

@@ -29,13 +29,13 @@ _MOST_CHUNK_BYTES = 1 << 30
 
 
 def _usual_chunk_size(sampler: Sampler) -> int:
-    """Up to 64 MB of rows on a CPU and 512 MB on a GPU; fewer where a row is costly to draw."""
-    backend, block = sampler.backend, block_of(sampler)
-    room = min(1024 * backend.piece, _MOST_CHUNK_BYTES // 2, backend.budget() // 4)
+    """On a CPU, up to 64 MB or 2^20 rows: fewer where a row is costly, more where a call is."""
+    backend, row = sampler.backend, bytes_per_row(sampler.problem)
+    rows = max(1024 * backend.piece // max(row, 64), sampler.batch_size)
     visits = getattr(sampler, "visits_per_row", 1) * sampler.problem.members
-    affordable = max((backend.piece << 15) / visits, block * backend.threads)
-    rows = min(room / bytes_per_row(sampler.problem), affordable, 16 * backend.piece)
-    return 1 << int(math.log2(max(rows, 1)))
+    affordable = max((backend.piece << 15) / visits, block_of(sampler) * backend.threads)
+    room = min(_MOST_CHUNK_BYTES // 2, backend.budget() // 4)
+    return 1 << int(math.log2(max(min(rows, affordable, room / row), 1)))
 
 
 def _whole_blocks(rows: int, block: int) -> int:

@@ -30,7 +30,7 @@ def digest(arrays: Iterable[np.ndarray]) -> str:
     state = hashlib.sha256()
     for array in arrays:
         state.update(f"{array.dtype.str}{array.shape}".encode())
-        state.update(np.ascontiguousarray(array))
+        state.update(array.tobytes())
     return state.hexdigest()
 
 
@@ -143,7 +143,7 @@ class Writer:
         if not self.scratch.exists():
             shutil.rmtree(self.scratch.parent, ignore_errors=True)
             self.scratch.mkdir(parents=True)
-        drafts = []
+        drafts: list[tuple[Path, str]] = []
         for name in sorted(files, key=lambda name: name == METADATA):
             there = self.folder / name
             if name == METADATA or not there.is_file() or there.read_bytes() != files[name]:

@@ -133,24 +133,23 @@ def _strict_store() -> Any:
 
         async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
             content = await super().get(key, prototype, byte_range)
-            if key.rpartition("/")[2].startswith("c") and not await _intact(content):
+            if key.rpartition("/")[2].startswith("c") and not _intact(content):
                 raise DfgpuError(
-                    f"{self.root / key} is missing or damaged; copy it again or, if it is a chunk "
-                    "of samples or a done-mark, delete it and repeat the command that made the store"
+                    f"{self.root / key} is missing or damaged; copy it again or, for samples and "
+                    "done-marks, delete it and repeat the command that made the store"
                 )
             return content
 
     return StrictStore
 
 
-async def _intact(content: Any) -> bool:
-    from zarr.codecs import Crc32cCodec
+def _intact(content: Any) -> bool:
+    from numcodecs import CRC32C  # type: ignore[import-untyped]
 
     try:
-        await Crc32cCodec().decode([(content, None)])  # type: ignore[list-item]
-    except ValueError:
+        return content is not None and len(CRC32C().decode(content.as_numpy_array())) > 0
+    except (ValueError, RuntimeError):
         return False
-    return content is not None and len(content) > 4
 
 
 def for_reading(folder: Path) -> Any:
