@@ -11,7 +11,7 @@ from dfgpu.methods.planner import METHODS, solve
 from dfgpu.methods.records import Result
 from dfgpu.methods.sampler import Sampler
 from dfgpu.models import Ising, Model, Qubo
-from dfgpu.models.conversion import convert
+from dfgpu.models.conversion import from_dimod
 from dfgpu.models.inputs import real_number
 
 if TYPE_CHECKING:
@@ -56,21 +56,34 @@ def _sampleset(result: Result, vartype: str, member: tuple[int, ...]) -> Any:
     return dimod.SampleSet(record.view(np.recarray), result.variables, info, vartype)
 
 
-def _marginals(sampler: Sampler, model: Model) -> dict[str, Any]:
+class PairMarginals(dict[Any, Any]):
+    """`{(u, v): {(s, t): p}}`, in which a pair may be looked up either way round."""
+
+    def __missing__(self, pair: tuple[Hashable, Hashable]) -> dict[tuple[int, int], float]:
+        if pair[::-1] not in self:
+            raise KeyError(pair)
+        return {values[::-1]: p for values, p in self[pair[::-1]].items()}
+
+
+def _marginals(sampler: Sampler, model: Model, bqm: Any) -> dict[str, Any]:
     labels, low = model.variables, model.lowest
     high = sampler.marginals()[:, 1] if labels else np.empty(0)
-    first, second = high[model.edges.T]
+    # Each pair is keyed in the order that the caller's model has its variables in.
+    rank = np.argsort([model.index(label) for label in bqm.variables])
+    swapped = rank[model.edges[:, :1]] > rank[model.edges[:, 1:]]
+    edges = np.where(swapped, model.edges[:, ::-1], model.edges)
+    first, second = high[edges.T]
     both = sampler.correlations()
     if isinstance(model, Ising):
         both = (both - 1) / 4 + (first + second) / 2
     joint = np.clip([1 - first - second + both, first - both, second - both, both], 0, 1)
-    values = [(low, low), (1, low), (low, 1), (1, 1)]
+    a, b, c, d = (low, low), (1, low), (low, 1), (1, 1)
     return {
         "variable_marginals": dict(zip(labels, high.tolist(), strict=True)),
-        "interaction_marginals": {
-            (labels[u], labels[v]): dict(zip(values, probs, strict=True))
-            for (u, v), probs in zip(model.edges.tolist(), joint.T.tolist(), strict=True)
-        },
+        "interaction_marginals": PairMarginals(
+            ((labels[u], labels[v]), {a: p, b: q, c: r, d: s})
+            for u, v, p, q, r, s in zip(*edges.T.tolist(), *joint.tolist(), strict=True)
+        ),
     }
 
 
@@ -119,12 +132,13 @@ class DecisionFlowSampler(dimod.Sampler):  # type: ignore[misc]
                 f"sample takes a dimod BinaryQuadraticModel, not a {type(bqm).__name__}; "
                 "dfgpu.sample takes dfgpu's own models"
             )
-        model, num_reads = convert(bqm), whole_number("num_reads", num_reads)
+        # Sorted where they can be, as the columns of dimod's own sample sets are.
+        model, num_reads = from_dimod(bqm, sort_labels=True), whole_number("num_reads", num_reads)
         if seed is None or whole_number("seed", seed, least=-(2**63)) < 0:
             seed = secrets.randbits(53)
         options |= {"method": method, "backend": backend, "memory": memory}
         sampler = solve(model, beta=real_number("beta", beta), **options)
         samples = _sampleset(sampler.sample(num_reads, seed=seed), bqm.vartype.name, ())
         if marginals:
-            samples.info.update(_marginals(sampler, model))
+            samples.info.update(_marginals(sampler, model, bqm))
         return samples

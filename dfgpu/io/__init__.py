@@ -5,7 +5,7 @@ from dfgpu.io.evidence import read_evidence
 from dfgpu.io.formats import load, save
 from dfgpu.io.labels import labels_from_json, labels_to_json, spreadsheet_text
 from dfgpu.io.output import check_writable, whole_or_nothing
-from dfgpu.io.results import check_result_path, load_result, save_result
+from dfgpu.io.results import check_result_path, load_result, load_run, save_result
 from dfgpu.io.samples import read_samples
 from dfgpu.models.conversion import CONVENTIONS
 
@@ -17,6 +17,7 @@ __all__ = [
     "labels_to_json",
     "load",
     "load_result",
+    "load_run",
     "model_from_arrays",
     "model_to_arrays",
     "read_evidence",

@@ -62,7 +62,7 @@ def model_from_arrays(arrays: Mapping[str, Any]) -> Model:
         kind, offset = _KINDS[header["kind"]], header["offset"]
         labels = labels_from_json(stored("labels").tobytes().decode())
         model: Model
-        if issubclass(kind, QuadraticModel):
+        if kind in (Ising, Qubo):
             numbers = map(stored, ["linear", "edges", "couplings"])
             model = kind.from_edges(*numbers, offset, variables=labels)
         else:
@@ -71,7 +71,7 @@ def model_from_arrays(arrays: Mapping[str, Any]) -> Model:
             tables = _cut(stored("tables"), [math.prod(sizes[v] for v in s) for s in scopes])
             factors = zip(([labels[v] for v in scope] for scope in scopes), tables, strict=True)
             model = kind(sizes, factors, offset, variables=labels, log=header["log"])
-        return model
+    return model
 
 
 def _cut(joined: np.ndarray, lengths: list[int]) -> list[np.ndarray]:

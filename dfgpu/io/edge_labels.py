@@ -9,7 +9,7 @@ import numpy as np
 from dfgpu.errors import DfgpuError
 from dfgpu.io.notes import stated_labels
 from dfgpu.io.source import require_room
-from dfgpu.io.table import Table, is_number, shown, stated
+from dfgpu.io.table import Table, is_number, plain_name, shown, stated
 from dfgpu.models.inputs import MAX_VARIABLES, within_limit
 
 _BYTES_PER_VARIABLE = 150
@@ -49,14 +49,14 @@ def distinct_labels(
     if ends.dtype != object:
         if ends.size and ends.min() >= 0 and ends.max() < 4 * ends.size:
             present = np.bincount(ends.ravel()) > 0
-            return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1)[ends]
+            return [*np.flatnonzero(present).tolist()], (np.cumsum(present) - 1)[ends]
         numbers, columns = np.unique(ends, return_inverse=True)
         return numbers.tolist(), columns.reshape(-1, 2)
     # One pass over the cells gives each the position at which its spelling first came.
     seen: dict[str, int] = {}
     firsts = np.fromiter(map(seen.setdefault, ends.ravel(), range(ends.size)), np.int64, ends.size)
     places = np.fromiter(seen.values(), np.int64, len(seen))
-    names = [spelling.strip().strip('"') for spelling in seen]
+    names = list(map(plain_name, seen))
     if "" in names:
         raise table.refusal(start + places[names.index("")] // 2, "a label is missing; add it")
     spread = np.empty(ends.size, dtype=np.int64)
@@ -70,7 +70,7 @@ def distinct_labels(
                 f"the label {shown(names[odd])} stands among numbers but is no whole number; "
                 "correct it, put # before a title, or add the line '# labels: text'",
             )
-        spread[places] = wholes
+        spread[places] = np.array(wholes)
         return distinct_labels(table, start, spread[firsts].reshape(-1, 2))
     if names == list(seen):
         spread[places] = np.arange(len(names))
@@ -106,6 +106,6 @@ def declared_labels(
         raise table.refusal(
             header.row,
             f"as a header it declares {count:,} variables, but the lines name {len(found):,}"
-            f"{span}; correct it, or delete it to keep just the variables that are named",
+            f"{span}; correct or delete it, or if it is an edge, give it a weight",
         )
     return range(first, first + count), numbers - first

@@ -16,12 +16,12 @@ from dfgpu.models.inputs import MAX_EDGES, within_limit
 from dfgpu.models.pairs import Entries
 
 _MOST_TITLE_LINES = 1000
-_HEADER = re.compile(r"(\d{1,30})(?:[\s,;|]+(\d{1,30})(?:[\s,;|]+[A-Za-z]+)?)?")
+_HEADER = re.compile(r"(\d{1,30})(?:[\s,;|]+(\d{1,30})(?:[ \t]+[A-Z])?)?")
 _QBSOLV = re.compile(r"p\s+qubo\s+\S+\s+(\d{1,30})\s+(\d{1,30})\s+(\d{1,30})", re.IGNORECASE)
 _WEIGHT_NAME = re.compile(
     r"w|q|[jqw]_?ij|.*(?:weight|coupling|bias|coeff|strength).*|val(?:ue)?s?|cost", re.IGNORECASE
 )
-_EXPECTED = "three cells, i j w"
+_EXPECTED = "just three cells, i j w (two labels and a number)"
 
 
 def read_weights(text: str, convention: str | None) -> QuadraticModel:
@@ -106,7 +106,7 @@ def _header_at(table: Table, row: int) -> Header | None:
 
 def _preamble(table: Table) -> tuple[int, Header | None]:
     """The first row of data, and the header among the titles and column names above it."""
-    header, names = None, []
+    header, names = None, list[str]()
     for row in range(min(len(table), _MOST_TITLE_LINES)):
         cells = table.cells(row)
         if len(cells) == 3 and is_number(cells[2]) and not _title_with_a_number(table, row):
@@ -118,14 +118,16 @@ def _preamble(table: Table) -> tuple[int, Header | None]:
         if (counts := _header_at(table, row)) is None:
             if len(cells) > 3 and all(map(is_number, cells)):
                 raise table.refusal(row, f"expected {_EXPECTED}, or a square matrix; correct it")
-            table.check_title(row)
+            table.check_title(row, _EXPECTED)
         elif header is not None:
             problem = f"expected {_EXPECTED}; give every edge a weight, and keep one header"
             raise table.refusal(row, problem)
         else:
             header = counts
-    if header is None or header.row != len(table) - 1:
-        raise table.refusal(0, f"expected {_EXPECTED}, here or below")
+    if header is not None and header.row < len(table) - 1:
+        raise table.refusal(header.row + 1, f"expected {_EXPECTED}; correct it")
+    if header is None:
+        raise table.refusal(len(table) - 1, f"expected {_EXPECTED}, here and above; correct them")
     return len(table), header
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from dfgpu.errors import DfgpuError
 from dfgpu.io.labels import columns_by_text
 from dfgpu.io.source import PathLike, parse_json, read_text, reading, suffix_of
-from dfgpu.io.table import Table, is_number, shown, without_comments
+from dfgpu.io.table import Table, is_number, plain_name, shown, without_comments
 from dfgpu.io.uai import Numbers
 from dfgpu.methods.problem import FREE, Problem
 from dfgpu.models import FactorGraph, Model
@@ -18,6 +18,7 @@ from dfgpu.models.conversion import SpinGraph
 Evidence = dict[Hashable, int]
 # A variable as a file spells it, and its value.
 Pairs = Iterable[tuple[str, Any]]
+_BEFORE_VALUE = re.compile(r'^([^;]*?[^\s;=:,])[\s=:,]++(?="?[+\-\u2212]?\d[\d.eE+]*+"?[\s,]*+$)')
 
 
 def read_evidence(path: PathLike, model: Model) -> Evidence | list[Evidence]:
@@ -41,13 +42,14 @@ def read_evidence(path: PathLike, model: Model) -> Evidence | list[Evidence]:
 
 def _resolved(pairs: Pairs, model: Model, columns: dict[str, int]) -> Evidence:
     evidence: Evidence = {}
-    for name, value in pairs:
+    for spelling, value in pairs:
+        name = plain_name(spelling)
         if name not in columns:
             raise DfgpuError(
                 f"{shown(name)} names none of the model's variables, which start with "
                 f"{list(model.variables[:3])}; correct it"
             )
-        if not isinstance(value, int | float) or value % 1:
+        if not isinstance(value, int | float) or value % 1 != 0:
             raise DfgpuError(f"in the evidence, {model.wrong_value(columns[name], value)}")
         if evidence.setdefault(model.variables[columns[name]], int(value)) != value:
             raise DfgpuError(f"variable {name} is given two values; keep one")
@@ -63,23 +65,25 @@ def _json_sets(document: Any) -> list[Pairs]:
 
 def _text_sets(text: str, model: Model, suffix: str) -> list[Pairs]:
     lines, _ = without_comments(text)
-    table = Table.of("\n".join(re.sub(r"[=:](?=[^=:]*$)", ",", line) for line in lines))
+    rows = [words for line in lines if (words := line.split())]
+    words = [word for row in rows for word in row]
+    one_empty_set = words == ["1", "0"] and suffix == ".evid" and isinstance(model, FactorGraph)
+    counted = all(re.fullmatch(r"[+-]?\d+", word) for word in words)
+    if counted and (one_empty_set or any(len(row) != 2 for row in rows)):
+        return _uai_sets(lines, model)
+    # Whatever stands before the last number is the name, spaces and all.
+    table = Table.of("\n".join(_BEFORE_VALUE.sub(r"\1;", line, count=1) for line in lines))
     if not len(table):
         raise DfgpuError("it is empty; write 0 for no evidence")
-    words = " ".join(lines).split()
-    one_empty_set = words == ["1", "0"] and suffix == ".evid" and isinstance(model, FactorGraph)
-    rows = [table.cells(row) for row in range(len(table))]
-    counted = all(re.fullmatch(r"[+-]?\d+", word) for word in words)
-    if counted and (one_empty_set or len(rows[0]) != 2 or (suffix == ".evid" and len(words) % 2)):
-        return _uai_sets(lines, model)
-    columns = columns_by_text(model.variables)
-    start = 0
-    while start < len(rows) - 1 and not any(is_number(c) or c in columns for c in rows[start][:2]):
-        table.check_title(start)
+    columns, start = columns_by_text(model.variables), 0
+    expected = "two cells, a variable and then its value"
+    while start < len(table) - 1 and not any(
+        is_number(cell) or cell in columns for cell in table.cells(start)[:2]
+    ):
+        table.check_title(start, expected)
         start += 1
-    cells = table.block(start, 2, "two cells, a variable and its value")
-    values = table.numbers(cells[:, 1:], start)[:, 0].tolist()
-    return [zip((name.strip() for name in cells[:, 0]), values, strict=True)]
+    cells = table.block(start, 2, expected)
+    return [zip(cells[:, 0], table.numbers(cells[:, 1:], start)[:, 0].tolist(), strict=True)]
 
 
 def _uai_sets(lines: list[str], model: Model) -> list[Pairs]:
@@ -94,7 +98,7 @@ def _uai_sets(lines: list[str], model: Model) -> list[Pairs]:
     if not (is_older or is_newer):
         raise DfgpuError(
             f"it starts with the count {words[0]}, but {len(words) - 1} numbers follow, which fits "
-            "neither UAI layout; write the number of observed variables, then each with its value"
+            "neither UAI layout; correct the count, or write one 'variable value' on each line"
         )
     if is_older and is_newer:  # then the older layout shows by having a set on each line
         lengths = [len(line.split()) for line in lines if line.strip()]

@@ -9,6 +9,7 @@ import numpy as np
 
 from dfgpu.errors import DfgpuError
 from dfgpu.io.source import decoding
+from dfgpu.io.table import plain_name
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 # A spreadsheet runs a cell that opens with one of the first four; the others open a comment.
@@ -68,6 +69,6 @@ def columns_by_text(labels: Sequence[Hashable]) -> dict[str, int]:
     """Each variable's column, by the ways a file may spell it. Shared spellings are left out."""
     columns: dict[str, int] = {}
     for column, label in enumerate(labels):
-        for text in {str(label).strip(), spreadsheet_text(label).strip()}:
+        for text in {plain_name(str(label)), plain_name(spreadsheet_text(label))}:
             columns[text] = -1 if text in columns else column
     return {text: column for text, column in columns.items() if column >= 0}

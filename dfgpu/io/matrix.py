@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from dfgpu.errors import DfgpuError, one_of
+from dfgpu.errors import DfgpuError
 from dfgpu.io.edge_labels import whole_label
 from dfgpu.io.table import Table, is_number, stated
 
@@ -14,7 +14,7 @@ Matrix = tuple[np.ndarray, list[Hashable] | None]
 def matrix_in(table: Table, weight_column: Callable[[list[str]], int | None]) -> Matrix | None:
     """The matrix that the table ends with, and its labels; None if it is an edge list."""
     layout = stated(table.notes, "layout", "edges|matrix")
-    if layout is not None and one_of("layout", layout, ("edges", "matrix")) == "edges":
+    if layout == "edges":
         return None
     width = len(table.cells(len(table) - 1))
     matrix = _with_row_names(table, width - 1)
@@ -38,6 +38,9 @@ def _with_row_names(table: Table, side: int) -> Matrix | None:
     start = len(table) - side
     if side < 2 or start < 1 or len(names := table.cells(start - 1)) not in (side, side + 1):
         return None
+    # A symmetric matrix's own first row matches its first column too, but has no corner cell.
+    if len(names) > side and is_number(names[0]):
+        return None
     names = names[-side:]
     # Two numbers over two rows of three are more likely a header `n m` over two edges.
     if side == 2 and names != ["0", "1"] and any(map(is_number, names)):
@@ -46,7 +49,7 @@ def _with_row_names(table: Table, side: int) -> Matrix | None:
     if sorted(lefts) != sorted([name] for name in names) or len(set(names)) < side:
         return None
     for row in range(start - 1):
-        table.check_title(row)
+        table.check_title(row, "a square matrix, under at most one row of names")
     cells = table.block(start, side + 1, f"a name and {side} numbers")
     row_of = {name: row for row, (name,) in enumerate(lefts)}
     return table.numbers(cells[:, 1:], start)[[row_of[name] for name in names]], _labels(names)
@@ -60,7 +63,7 @@ def _with_column_names(table: Table, start: int, above: list[str]) -> Matrix:
     named = named and (numbered or table.separator is not None or "\t" in table.lines[start - 1])
     for row in range(start - named):
         if table.lines[row] != str(side):
-            table.check_title(row)
+            table.check_title(row, "a square matrix, under at most one row of names")
     cells = table.block(start, side, f"{side} numbers, a row of a square matrix")
     return table.numbers(cells, start), _labels(above) if named else None
 
@@ -72,24 +75,25 @@ def _is_matrix(table: Table, start: int, above: list[str]) -> bool:
     cells = [table.cells(row) for row in rows]
     if not all(len(row) == len(rows) and all(map(is_number, row)) for row in cells):
         return False
-    if any(map(is_number, above[-1:])) and table.separator is None and len(above) <= 3:
+    if any(map(is_number, above[:1] + above[2:3])):  # a header, or one more edge
         return False
-    if above and all(map(is_number, above)):
-        return False
-    if len(rows) == 2:
-        return True
-    # Three rows of three numbers may be either.
-    matrix = table.numbers(np.array(cells, dtype=object), start)
+    return len(rows) == 2 or _is_small_matrix(table, start, np.array(cells, dtype=object))
+
+
+def _is_small_matrix(table: Table, start: int, cells: np.ndarray) -> bool:
+    """Three rows of three numbers may be three edges as well."""
+    matrix = np.array([table.numbers(cells[k : k + 1], start + k)[0] for k in range(3)])
     ends = matrix[:, :2]
-    if np.any((ends < 0) | (ends % 1 != 0)):
-        return True
+    labels_fit = np.all((ends >= 0) & (ends % 1 == 0))
     triangular = not (np.triu(matrix, 1).any() and np.tril(matrix, -1).any())
-    if not (triangular or np.array_equal(matrix, matrix.T)):
+    if triangular or np.array_equal(matrix, matrix.T):
+        if not labels_fit or len({frozenset(pair) for pair in ends.tolist()}) < 3:
+            return True
+        doubt = "may be three edges or a 3 x 3 matrix"
+    elif labels_fit and matrix.diagonal().any():
         return False
-    if len({frozenset(pair) for pair in ends.tolist()}) < 3:
-        return True
-    raise table.refusal(
-        start,
-        "these three rows may be three edges or a 3 x 3 matrix; "
-        "add the line '# layout: edges' or '# layout: matrix'",
-    )
+    else:
+        doubt = "are unlike edges, and as a matrix neither symmetric nor triangular"
+    way_out = "correct them, or add the line '# layout: edges' or '# layout: matrix'"
+    odd = int(np.any((ends < 0) | (ends % 1 != 0), axis=1).argmax())
+    raise table.refusal(start + odd, f"these three rows {doubt}; {way_out}")

@@ -18,7 +18,7 @@ from dfgpu.io.source import PathLike, as_path, is_gzipped
 def _exists(path: PathLike) -> DfgpuError:
     return DfgpuError(
         f"{path} already exists; choose another name, or replace it with overwrite=True "
-        "(--overwrite at the command line)"
+        "(--force at the command line)"
     )
 
 

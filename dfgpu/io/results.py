@@ -4,13 +4,13 @@ import csv
 import dataclasses
 import io
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dfgpu.backend import get_backend, spans
 from dfgpu.errors import DfgpuError
-from dfgpu.io.arrays import model_to_arrays
+from dfgpu.io.arrays import model_from_arrays, model_to_arrays
 from dfgpu.io.labels import labels_from_json, labels_to_json, spreadsheet_text
 from dfgpu.io.output import check_writable, whole_or_nothing, write_arrays, write_pieces
 from dfgpu.io.source import PathLike, as_path, decoding, read_arrays, reading
@@ -25,21 +25,47 @@ def check_result_path(path: PathLike, *, overwrite: bool = False) -> None:
     check_writable(path, overwrite=overwrite)
 
 
+class Run(NamedTuple):
+    """A saved result, with the model and the evidence where they were saved beside it."""
+
+    result: Result
+    model: Model | None
+    evidence: dict[Hashable, int] | list[dict[Hashable, int]] | None
+
+
 def save_result(
-    result: Result, path: PathLike, *, overwrite: bool = False, model: Model | None = None
+    result: Result,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    model: Model | None = None,
+    evidence: Any = None,
 ) -> None:
-    """Write `.npz` (the fields under their own names, and `model` if given) or `.csv[.gz]`."""
+    """Write `.npz`, with the fields under their own names, or just the rows as `.csv[.gz]`.
+
+    An `.npz` also keeps the `model` and `evidence` that are given, for `load_run`.
+    """
     if not isinstance(result, Result):
         raise DfgpuError(f"save_result takes a result and then a path, not {type(result).__name__}")
-    if model is not None and model.variables != result.variables:
-        raise DfgpuError("the model's variables differ from the result's; pass the one sampled")
+    if model is not None and getattr(model, "variables", None) != result.variables:
+        raise DfgpuError("model must be the one model that was sampled, with the same variables")
     check_result_path(path, overwrite=overwrite)
     result = on_host(result)
     with whole_or_nothing(path, overwrite=overwrite) as draft:
         if draft.name.lower().endswith(".npz"):
-            write_arrays(draft, _fields(result) | ({} if model is None else model_to_arrays(model)))
+            arrays = _fields(result) | ({} if model is None else model_to_arrays(model))
+            if evidence is not None:
+                arrays["evidence_json"] = _evidence_to_json(evidence)
+            write_arrays(draft, arrays)
         else:
             write_pieces(draft, _csv_pieces(result))
+
+
+def _evidence_to_json(evidence: Any) -> str:
+    """Whether it is a list, and then each set as (label, value) pairs."""
+    listed = isinstance(evidence, list | tuple)
+    sets = (tuple((one or {}).items()) for one in (evidence if listed else [evidence]))
+    return labels_to_json([listed, *sets])
 
 
 def on_host(result: Result) -> Result:
@@ -63,7 +89,7 @@ def _label_arrays(labels: Sequence[Hashable]) -> dict[str, np.ndarray]:
     """`variables` as integers or text, and the exact labels beside them where that loses any."""
     numbered = all(type(label) is int and abs(label) < 2**63 for label in labels)
     plain = np.array(labels, dtype=np.int64) if numbered else np.array(list(map(str, labels)))
-    if plain.tolist() == list(labels):
+    if numbered or (set(map(type, labels)) == {str} and plain.tolist() == list(labels)):
         return {"variables": plain}
     return {"variables": plain, "variables_json": np.array(labels_to_json(labels))}
 
@@ -76,22 +102,32 @@ def stored_labels(arrays: Mapping[str, np.ndarray]) -> tuple[Hashable, ...]:
 
 def load_result(path: PathLike) -> Result:
     """The result in an `.npz` that `save_result` wrote."""
-    with reading(path) as file:
+    return load_run(path).result
+
+
+def load_run(path: PathLike) -> Run:
+    """The result, model and evidence in an `.npz` that `save_result` wrote."""
+    with reading(path) as file, decoding("a dfgpu result"):
         arrays = read_arrays(file) if file.suffix.lower() == ".npz" else {}
         if "states" not in arrays or "log_z" not in arrays:
             raise DfgpuError(
                 "it is not a result that dfgpu saved as .npz; use dfgpu.io.read_samples"
             )
-        with decoding("a dfgpu result"):
-            names = [field.name for field in dataclasses.fields(Result) if field.name in arrays]
-            fields: dict[str, Any] = {
-                name: arrays[name] if arrays[name].ndim else arrays[name].item() for name in names
-            }
-            fields |= {"variables": stored_labels(arrays), "seed": int(fields["seed"])}
-            result = Result(**fields)
-            if result.states.shape != (*result.energies.shape, len(result.variables)):
-                raise ValueError("states, energies and variables do not match")
-            return result
+        names = [field.name for field in dataclasses.fields(Result) if field.name in arrays]
+        fields: dict[str, Any] = {
+            name: arrays[name] if arrays[name].ndim else arrays[name].item() for name in names
+        }
+        fields |= {"variables": stored_labels(arrays), "seed": int(fields["seed"])}
+        result = Result(**fields)
+        if result.states.shape != (*result.energies.shape, len(result.variables)):
+            raise ValueError("states, energies and variables do not match")
+        evidence: Any = None
+        if "evidence_json" in arrays:
+            stored: Any = labels_from_json(str(arrays["evidence_json"]))
+            evidence = list(map(dict, stored[1:])) if stored[0] else dict(stored[1])
+        return Run(
+            result, model_from_arrays(arrays) if "model_header" in arrays else None, evidence
+        )
 
 
 def _csv_pieces(result: Result) -> Iterator[bytes]:

@@ -1,5 +1,7 @@
 """Anyone's samples, lined up with a model's variables."""
 
+import contextlib
+import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,11 @@ from dfgpu.io.source import (
     require_room,
     suffix_of,
 )
-from dfgpu.io.table import Table, is_number
+from dfgpu.io.table import Table, is_number, plain_name
 from dfgpu.models import Model
 
-_COUNTS = ("num_occurrences", "count", "counts")
-_WEIGHTS = ("log_weights", "log_weight", "weights", "weight", "probability")
+_COUNTS = ("num_occurrences", "numoccurrences", "occurrences", "count", "counts")
+_WEIGHTS = ("log_weights", "logweight", "weights", "weight", "probability")
 
 
 def read_samples(path: PathLike, model: Model) -> np.ndarray:
@@ -89,7 +91,7 @@ def _refuse_weights(names: Sequence[str]) -> None:
 
 def _from_arrays(file: Path, model: Model) -> np.ndarray:
     arrays = read_arrays(file)
-    names = [name for name in ("states", "samples", "sample") if name in arrays] or list(arrays)
+    names = [name for name in arrays if name in ("states", "samples", "sample")] or list(arrays)
     if len(names) != 1:
         raise DfgpuError(f"it holds the arrays {names}; name the samples 'states'")
     _refuse_weights(list(arrays))
@@ -100,51 +102,58 @@ def _from_arrays(file: Path, model: Model) -> np.ndarray:
     return _repeated(states, counts[0]) if counts else states
 
 
-def _from_table(table: Table, model: Model) -> np.ndarray:
-    if not len(table):
-        raise DfgpuError("it holds no samples")
-    count, known = model.num_variables, columns_by_text(model.variables)
-    own_names = [spreadsheet_text(label).strip() for label in model.variables]
-    names, start = None, 0
-    for start in range(len(table)):
-        cells = table.cells(start)
-        if cells[:count] == own_names or len({known[c] for c in cells if c in known}) == count:
+def _header(table: Table, model: Model, known: dict[str, int]) -> tuple[int, list[str] | None]:
+    """The first row of samples, and the column names above it if there are any."""
+    own = _own_names(model)
+    for row in range(len(table)):
+        cells = table.cells(row)
+        if cells[: len(own)] == own or len({known[c] for c in cells if c in known}) == len(own):
             if not _could_be_a_state(cells, model):
-                names, start = cells, start + 1
-            elif cells == own_names and count > 1:
+                return row + 1, cells
+            if cells == own and len(own) > 1:
                 problem = "it may be a sample or the labels; add a column 'energy', or use .npy"
-                raise table.refusal(start, problem)
-            break
+                raise table.refusal(row, problem)
         if cells and all(map(is_number, cells)):
-            break
-        table.check_title(start)
-    else:
-        raise DfgpuError("it holds no samples, only text")
+            above = table.cells(row - 1) if row else []
+            if len(above) >= len(own) and any(name in known for name in above):
+                missing = next(name for name in own if name not in above)
+                raise table.refusal(row - 1, f"no column is named {missing!r}; name every variable")
+            return row, None
+        table.check_title(row, "a sample, or a name for each of the model's variables")
+    raise DfgpuError("it holds no samples; write one on each line")
+
+
+def _own_names(model: Model) -> list[str]:
+    return [plain_name(spreadsheet_text(label)) for label in model.variables]
+
+
+def _from_table(table: Table, model: Model) -> np.ndarray:
+    count, known = model.num_variables, columns_by_text(model.variables)
+    start, names = _header(table, model, known)
     if names is None:
-        if start and any(c in known and not is_number(c) for c in table.cells(start - 1)):
-            raise table.refusal(start - 1, "it names only some of the variables; name them all")
-        return _numbers(table, start, count)
+        return _numbers(table, start, count, list(range(count)))
     # pandas leaves its column of row numbers unnamed.
-    width = max(len(table.cells(start)), len(names)) if start < len(table) else len(names)
-    names = [""] * (width > len(names)) + names
+    names = [""] * (start < len(table) and len(table.cells(start)) > len(names)) + names
     columns = list(range(count))
-    if names[:count] != own_names:
+    if names[:count] != _own_names(model):
         matches = [(known[name], k) for k, name in enumerate(names) if name in known]
-        if len(matches) > count:
-            raise table.refusal(start - 1, "it names a variable twice; keep one column for each")
+        if len(matches) != count:
+            raise table.refusal(start - 1, "expected one column for each variable; correct it")
         columns = [k for _, k in sorted(matches)]
-    others = {names[k].lower(): k for k in sorted(set(range(len(names))) - set(columns))}
+    rest = sorted(set(range(len(names))) - set(columns))
+    others = {re.sub(r"[\W_]", "", names[k].lower()): k for k in rest}
     _refuse_weights(list(others))
-    values = _numbers(table, start, len(names))
-    states = values[:, columns]
-    if "member" in others and len(values):
-        members = np.unique(values[:, others["member"]], return_counts=True)[1]
-        if members.min() != members.max():
-            raise DfgpuError("its members have unequal numbers of rows; save each on its own")
-        order = np.argsort(values[:, others["member"]], kind="stable")
-        return states[order].reshape(len(members), members[0], count)
-    counts = [values[:, others[name]] for name in _COUNTS if name in others]
-    return _repeated(states, counts[0]) if counts else states
+    extra = next((name for name in ("member", *_COUNTS) if name in others), None)
+    values = _numbers(table, start, len(names), columns + ([others[extra]] if extra else []))
+    states = values[:, :count]
+    if extra is None or not len(values):
+        return states
+    if extra != "member":
+        return _repeated(states, values[:, -1])
+    rows = np.unique(values[:, -1], return_counts=True)[1]
+    if rows.min() != rows.max():
+        raise DfgpuError("its members have unequal numbers of rows; save each on its own")
+    return states[np.argsort(values[:, -1], kind="stable")].reshape(len(rows), rows[0], count)
 
 
 def _could_be_a_state(cells: list[str], model: Model) -> bool:
@@ -155,11 +164,10 @@ def _could_be_a_state(cells: list[str], model: Model) -> bool:
         return False
 
 
-def _numbers(table: Table, start: int, width: int) -> np.ndarray:
-    try:
+def _numbers(table: Table, start: int, width: int, columns: list[int]) -> np.ndarray:
+    require_room(16 * (len(table) - start) * width)
+    with contextlib.suppress(ValueError):
         values = table.parsed(slice(start, None), np.float64)
         if values.shape[1] == width:
-            return values
-    except ValueError:
-        pass
-    return table.numbers(table.block(start, width, f"{width} numbers"), start)
+            return values.take(columns, axis=1)
+    return table.numbers(table.block(start, width, f"{width} cells")[:, columns], start)

@@ -1,6 +1,7 @@
 """Text as people type it and spreadsheets save it: comments, separators and decimal marks."""
 
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -24,6 +25,12 @@ _SPELLINGS = str.maketrans({"\u2212": "-", "d": "e", "D": "e", '"': None})
 
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
+
+
+def plain_name(cell: str) -> str:
+    """One spelling for names that look the same."""
+    name = cell.strip().strip('"')
+    return name if name.isascii() else unicodedata.normalize("NFC", name.replace("\xa0", " "))
 
 
 def shown(text: str) -> str:
@@ -144,7 +151,7 @@ class Table:
         votes = Counter(_separator_of(line) for line in sample[: (len(kept) + 1) // 2])
         separator = votes.most_common(1)[0][0] if votes else None
         padding = _BLANK + (separator or "")
-        lines = [lines[k - 1].strip(padding) for k in kept]
+        lines = [lines[k - 1].lstrip(padding).rstrip(padding + ",;") for k in kept]
         if separator is None and "\t" in text and " " in text:
             lines = [_quote_spaced_names(s) if " " in s and "\t" in s else s for s in lines]
         return cls(lines, kept, separator, notes)
@@ -168,7 +175,7 @@ class Table:
 
     def cells(self, row: int) -> list[str]:
         try:
-            return [cell.strip() for cell in self.parsed(slice(row, row + 1), object)[0]]
+            return list(map(plain_name, self.parsed(slice(row, row + 1), object)[0]))
         except ValueError:
             return []
 
@@ -200,10 +207,9 @@ class Table:
         values = numbers_of(cells.ravel(), refuse, comma_is_decimal=self.separator == ";")
         return values.reshape(cells.shape)
 
-    def check_title(self, row: int) -> None:
+    def check_title(self, row: int, expected: str) -> None:
         """A line above the data may be skipped only if it cannot be a damaged line of data."""
         numeric = [is_number(word) for word in re.findall(r'[^\s,;|"]+', self.lines[row])]
-        if numeric[:2] == [True, True] or 2 * sum(numeric) > len(numeric):
-            raise self.refusal(
-                row, "it is neither data nor a header; correct it, or put # before a title"
-            )
+        open_quote = self.lines[row].count('"') % 2
+        if numeric[:2] == [True, True] or 2 * sum(numeric) > len(numeric) or open_quote:
+            raise self.refusal(row, f"expected {expected}; correct it, or put # before a title")

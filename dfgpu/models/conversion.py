@@ -148,6 +148,11 @@ def from_vectors(
     )
 
 
+def from_dimod(bqm: Any, *, sort_labels: bool = False) -> QuadraticModel:
+    vectors = bqm.to_numpy_vectors(sort_labels=sort_labels, return_labels=True)
+    return from_vectors(VARTYPE_CONVENTIONS[bqm.vartype.name], *vectors)
+
+
 def _to_dimod(model: Model) -> Any:
     if not isinstance(model, QuadraticModel):
         raise DfgpuError("dimod holds Ising and Qubo models, not a FactorGraph")
@@ -192,9 +197,8 @@ def convert(
             raise DfgpuError("a dfgpu model states its own energy; leave convention out")
         model = source
     elif _is_a(source, "dimod", "BinaryQuadraticModel"):
-        convention = settled_convention(convention, VARTYPE_CONVENTIONS[source.vartype.name])
-        *vectors, labels = source.to_numpy_vectors(sort_labels=False, return_labels=True)
-        model = from_vectors(convention, vectors[0], vectors[1], vectors[2], labels)
+        settled_convention(convention, VARTYPE_CONVENTIONS[source.vartype.name])
+        model = from_dimod(source)
     elif _is_a(source, "networkx", "Graph"):
         model = _from_graph(settled_convention(convention), source, weight, field)
     elif is_sparse(source) or isinstance(source, np.ndarray | list | tuple):
