@@ -71,4 +71,4 @@ def cuda_backend(reason: str) -> Backend:
     import array_api_compat.cupy as xp
     import cupy
 
-    return CudaBackend("cupy", xp, cupy.cuda.Device(), piece=1 << 26, reason=reason)
+    return CudaBackend("cupy", xp, cupy.cuda.Device(), piece=1 << 26, reason=reason, speed=500.0)

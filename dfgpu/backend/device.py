@@ -35,6 +35,7 @@ class Backend:
 
     `piece` is the number of float64 elements that one task should work on: what fits the cache
     on a CPU, and what fills the card on a GPU. `memory` is the budget in bytes, if one was set.
+    `speed` scales how much work is accepted before a job is refused.
     """
 
     name: str = "numpy"
@@ -44,6 +45,7 @@ class Backend:
     piece: int = 1 << 16
     memory: int | None = None
     reason: str = "as asked"
+    speed: float = 1.0
 
     def asarray(self, values: Any, dtype: Any = None) -> Array:
         return self.xp.asarray(values, dtype=dtype, device=self.device)

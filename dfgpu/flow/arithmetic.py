@@ -5,7 +5,8 @@ and turns to logs where the bound fails.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from dfgpu.backend import Array, Backend, Namespace, spans
 
 # Below this, exp is both irrelevant beside 1 and, on a CPU, much slower.
 _NEGLIGIBLE_LOG = -60.0
+# To underflow, by a sum of up to 2^31 products of weights that are at most 1.
+_MOST_LOST = 1e-295
 _LOWEST = -1.7e308
 
 
@@ -35,13 +38,16 @@ def logsumexp(xp: Namespace, logs: Array, axis: int = -1) -> Array:
     return xp.log(xp.sum(xp.exp(gaps), axis=axis)) + xp.squeeze(peak, axis=axis)
 
 
-def rescaled_product(xp: Namespace, left: Array, right: Array) -> Array:
+def rescaled_product(
+    xp: Namespace, left: Array, right: Array, inspect: Callable[[Array], Array] = lambda sums: sums
+) -> Array:
     """log(exp(left) @ exp(right)) by one matmul, with each row and column scaled apart.
 
     Exact when the rows of `left`, or the columns of `right`, each span less than about 600.
+    `inspect` sees, and may replace, the scaled sums.
     """
     rows, columns = peak_of(xp, left, -1), peak_of(xp, right, -2)
-    return safe_log(xp, xp.exp(left - rows) @ xp.exp(right - columns)) + rows + columns
+    return safe_log(xp, inspect(xp.exp(left - rows) @ xp.exp(right - columns))) + rows + columns
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,28 @@ class Log:
             ]
             bands.append(sums[0] if len(sums) == 1 else logsumexp(xp, xp.stack(sums), 0))
         return bands[0] if len(bands) == 1 else xp.concat(bands, axis=-2)
+
+
+@dataclass(frozen=True)
+class Rescaled(Log):
+    """Logs whose products are all rescaled matmuls, so that underflow may lose weight.
+
+    `floored` adds the most that can have been lost, which makes the result an upper bound.
+    """
+
+    floored: bool = False
+    _least_sums: list[Array] = field(default_factory=list, compare=False)
+
+    def _inspect(self, sums: Array) -> Array:
+        self._least_sums.append(self.backend.xp.min(sums))
+        return sums + _MOST_LOST if self.floored else sums
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        return rescaled_product(self.backend.xp, left, right, self._inspect)
+
+    def may_have_underflowed(self) -> bool:
+        xp = self.backend.xp
+        return bool(self._least_sums) and bool(xp.min(xp.stack(self._least_sums)) < 1e-270)
 
 
 Arithmetic = Linear | Log

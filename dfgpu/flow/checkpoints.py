@@ -44,24 +44,35 @@ def schedule(made: Sequence[int], live: Sequence[int], room: Callable[[], int]) 
 
 
 class Checkpoints(Generic[State]):
-    """Runs `state = advance(state, k)` for each step k, and replays it backwards by segments."""
+    """Runs `state = step(state, k)` for each k, and replays it backwards by segments.
+
+    `keep` trims a state to what a restart needs. `advance` is told each share of the first run.
+    """
 
     def __init__(
         self,
         first: State,
-        advance: Callable[[State, int], State],
+        step: Callable[[State, int], State],
         steps: int,
         starts: Sequence[int],
+        *,
+        keep: Callable[[State], State] = lambda state: state,
+        advance: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self._advance = advance
+        def reporting(state: State, k: int) -> State:
+            state = step(state, k)
+            advance(1 / steps)
+            return state
+
+        self._step: Callable[[State, int], State] = reporting
         self._segments = [range(*ends) for ends in itertools.pairwise([*starts, steps])]
         self._kept = [first]
         for segment in self._segments[:-1]:
-            for step in segment:
-                first = advance(first, step)
+            for k in segment:
+                first = keep(reporting(first, k))
             self._kept.append(first)
         self._latest: list[State] | None = self._states(-1)
-        self.last = self._latest[-1]
+        self._step, self.last = step, keep(self._latest[-1])
 
     @property
     def recomputes(self) -> bool:
@@ -69,7 +80,7 @@ class Checkpoints(Generic[State]):
 
     def _states(self, number: int) -> list[State]:
         steps = self._segments[number]
-        return list(itertools.accumulate(steps, self._advance, initial=self._kept[number]))
+        return list(itertools.accumulate(steps, self._step, initial=self._kept[number]))
 
     def backwards(self) -> Iterator[tuple[range, list[State]]]:
         """Each segment's steps, last segment first, with the state before each and after all.

@@ -86,8 +86,29 @@ def reordered(backend: Backend, table: Table, scope: Scope, sizes: Sequence[int]
     return Table(xp.reshape(moved, (members, -1)), scope)
 
 
+def _summed_middle(arithmetic: Arithmetic, values: Array) -> Array:
+    backend, (outer, middle, inner) = arithmetic.backend, values.shape
+
+    def total(rows: slice) -> Array:
+        if arithmetic.is_log:
+            part = values[rows, ...]
+            if inner < 16 and middle <= 32:
+                # Reductions are slow unless the axes that remain are the long, fast ones.
+                flat = backend.xp.reshape(backend.xp.permute_dims(part, (1, 0, 2)), (-1,))
+                sums = arithmetic.sum(backend.xp.reshape(flat, (middle, -1)), 0)
+                return backend.xp.reshape(sums, (-1, inner))
+            return arithmetic.sum(part, 1)
+        ones = backend.full(middle, 1.0)
+        return (values[rows, :, 0] @ ones)[:, None] if inner == 1 else ones @ values[rows, ...]
+
+    parts = backend.map(total, spans(outer, 2 * backend.piece // (middle * inner)))
+    return parts[0] if len(parts) == 1 else backend.xp.concat(parts)
+
+
 def summed_to(arithmetic: Arithmetic, table: Table, scope: Scope, sizes: Sequence[int]) -> Table:
     """The table summed over every variable that is not in `scope`."""
+    if scope == table.scope:
+        return table
     backend, members = arithmetic.backend, table.values.shape[0]
     kept = tuple(v for v in table.scope if v in scope)
     (runs, staying), lengths = merge_runs([table.scope, kept], _sizes(sizes, table.scope))
@@ -97,8 +118,34 @@ def summed_to(arithmetic: Arithmetic, table: Table, scope: Scope, sizes: Sequenc
             before *= lengths[run]
         else:
             shaped = backend.xp.reshape(values, (members * before, lengths[run], -1))
-            values = backend.xp.reshape(arithmetic.sum(shaped, 1), (members, -1))
+            values = backend.xp.reshape(_summed_middle(arithmetic, shaped), (members, -1))
     return reordered(backend, Table(values, kept), scope, sizes)
+
+
+def product(
+    arithmetic: Arithmetic, tables: Sequence[Table], scope: Scope, sizes: Sequence[int]
+) -> Table:
+    """The product over `scope` of tables whose variables are in the same order as there.
+
+    It grows from the fastest variable up, so that many small tables cost only a few passes.
+    """
+    backend, xp = arithmetic.backend, arithmetic.backend.xp
+    axis = {v: k for k, v in enumerate(scope, start=1)}
+    by_slowest: dict[Scope, Array] = {}
+    for table in sorted(tables, key=lambda t: [-axis[v] for v in t.scope]):
+        shape = [table.values.shape[0]] + [1] * len(scope)
+        for v in table.scope:
+            shape[axis[v]] = sizes[v]
+        values, slowest = xp.reshape(table.values, tuple(shape)), table.scope[:1]
+        if slowest in by_slowest:
+            values = arithmetic.multiply(by_slowest[slowest], values)
+        by_slowest[slowest] = values
+    factors = list(by_slowest.values()) or [backend.full((1,) * (len(scope) + 1), arithmetic.one)]
+    total = functools.reduce(arithmetic.multiply, factors)
+    whole = (total.shape[0], *(sizes[v] for v in scope))
+    if total.shape != whole:
+        total = xp.broadcast_to(total, whole)
+    return Table(xp.reshape(total, (whole[0], -1)), scope)
 
 
 class _Operand(NamedTuple):
@@ -155,7 +202,7 @@ def _layout(scopes: tuple[Scope, ...], sizes: tuple[tuple[int, int], ...], piece
     rows, columns = ([r for r in side if r in out and r not in shared] for side in (left, right))
     inner = [run for run in right if run not in out]
     tile = _tile_lengths([left, right, out], lengths, [rows, columns], piece)
-    product = shared + rows + columns
+    result = shared + rows + columns
 
     def operand(runs: list[int], source: list[int], order: list[int]) -> _Operand:
         shape = tuple(lengths[run] for run in runs)
@@ -168,12 +215,12 @@ def _layout(scopes: tuple[Scope, ...], sizes: tuple[tuple[int, int], ...], piece
         width = {run: part.stop - part.start for run, part in cut.items()}
         first, second = (tuple(cut.get(r, slice(None)) for r in side) for side in (left, right))
         stack = math.prod(width[run] for run in shared)
-        tiles.append(_Tile(first, second, cuts, stack, tuple(width[run] for run in product)))
+        tiles.append(_Tile(first, second, cuts, stack, tuple(width[run] for run in result)))
     return _Layout(
         swap,
         operand(left, left, shared + rows + inner),
         operand(right, right, shared + columns + inner),
-        operand(out, product, out),
+        operand(out, result, out),
         tiles,
     )
 
@@ -192,7 +239,7 @@ def contract(
     first = xp.reshape(left.values, plan.left.shape)
     second = xp.reshape(right.values, plan.right.shape)
 
-    def product(tile: _Tile) -> Array:
+    def multiplied(tile: _Tile) -> Array:
         shape = (tile.stack, -1, plan.left.inner)
         rows = xp.reshape(xp.permute_dims(first[(*tile.left, ...)], plan.left.axes), shape)
         columns = xp.reshape(xp.permute_dims(second[(*tile.right, ...)], plan.right.axes), shape)
@@ -200,13 +247,13 @@ def contract(
         return xp.permute_dims(xp.reshape(result, tile.shape), plan.out.axes)
 
     if len(plan.tiles) == 1 and math.prod(plan.out.shape) <= 1024:
-        return Table(xp.reshape(product(plan.tiles[0]), (members, -1)), scope)
+        return Table(xp.reshape(multiplied(plan.tiles[0]), (members, -1)), scope)
     out = backend.empty(plan.out.shape)
     # NumPy copies along the last axis, which is slow when that is very short.
     short = plan.out.shape[-1] <= 4 and plan.out.axes[-1] != len(plan.out.axes) - 1
 
     def fill(tile: _Tile) -> None:
-        target, result = out[tile.out], product(tile)
+        target, result = out[tile.out], multiplied(tile)
         if short:
             for k in range(result.shape[-1]):
                 target[..., k] = result[..., k]

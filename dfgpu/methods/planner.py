@@ -102,6 +102,7 @@ def sample(
     backend: str | Backend = "auto",
     seed: int = 0,
     memory: float | str | None = None,
+    weighted: bool = False,
     on_device: bool = False,
     progress: Progress = quiet,
     **options: Any,
@@ -116,4 +117,4 @@ def sample(
     n, seed = whole_number("n", n), whole_number("seed", seed)
     require_room_for_rows(problem, device, n, on_device)
     sampler = solve_planned(problem, choose(problem, method, device, options), device, progress)
-    return sampler.sample(n, seed=seed, on_device=on_device, progress=progress)
+    return sampler.sample(n, seed=seed, weighted=weighted, on_device=on_device, progress=progress)

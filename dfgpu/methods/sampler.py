@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,16 @@ class Rows:
         home = sampler.backend if on_device else Backend()
         shape = (sampler.problem.members, count)
         dtype = getattr(home.xp, self._model.dtype)
-        self.states = home.empty((*shape, self._model.num_variables), dtype)
+        if sampler.by_variable:
+            self.states = home.empty((shape[0], self._model.num_variables, count), dtype).mT
+        else:
+            self.states = home.empty((*shape, self._model.num_variables), dtype)
         self.energies = home.empty(shape)
 
-    def store(self, members: slice, rows: slice, digits: Array) -> None:
+    def store(self, members: slice, rows: slice, digits: Array, energies: Array = None) -> None:
         """`digits` is (members, N, rows), of the model's dtype."""
-        states, energies = self._model.values(digits).mT, self._kernel(digits, members)
+        states = self._model.values(digits).mT
+        energies = self._kernel(digits, members) if energies is None else energies
         if not self._on_device:
             states, energies = self._backend.to_numpy(states), self._backend.to_numpy(energies)
         self.states[members, rows, :] = states
@@ -68,6 +73,11 @@ class Rows:
 class Sampler(ABC):
     """A solved problem, to be asked any number of times. A batch adds a leading axis."""
 
+    # Rows that share particles; ranges of rows are independent if they share no such block.
+    block: int = 1
+    # Lay states out variable by variable, as they are drawn. Values and shapes stay the same.
+    by_variable = False
+
     def __init__(self, problem: Problem, plan: Plan, backend: Backend, log_z: np.ndarray) -> None:
         self.problem, self.plan, self.backend = problem, plan, backend
         self.method, self.exact = plan.method, plan.exact
@@ -79,6 +89,12 @@ class Sampler(ABC):
     @abstractmethod
     def _draw(self, rows: range, seed: int, on_device: bool, advance: Advance) -> Result:
         """These rows of the endless sequence that `seed` names."""
+
+    def _draw_weighted(self, rows: range, seed: int, on_device: bool, advance: Advance) -> Result:
+        """With weights whose mean estimates Z. Those of exact samples are all equal."""
+        result = self._draw(rows, seed, on_device, advance)
+        equal = np.repeat(np.asarray(self.log_z)[..., None], len(rows), axis=-1)
+        return replace(result, log_weights=self.backend.asarray(equal) if on_device else equal)
 
     @abstractmethod
     def marginals(self) -> np.ndarray:
@@ -98,16 +114,21 @@ class Sampler(ABC):
         *,
         seed: int = 0,
         start: int = 0,
+        weighted: bool = False,
         on_device: bool = False,
         progress: Progress = quiet,
     ) -> Result:
-        """Rows `start` to `start + n` of the endless sequence of samples that `seed` names."""
+        """Rows `start` to `start + n` of the endless sequence of samples that `seed` names.
+
+        With `weighted=True`, an inexact method returns its particles and their `log_weights`.
+        """
         n, seed = whole_number("n", n), whole_number("seed", seed)
         start = whole_number("start", start, most=2**62)
         require_room_for_rows(self.problem, self.backend, n, on_device)
         advance = functools.partial(progress, "sampling")
         with self.backend.working():
-            return self._draw(range(start, start + n), seed, on_device, advance)
+            draw = self._draw_weighted if weighted else self._draw
+            return draw(range(start, start + n), seed, on_device, advance)
 
     @property
     def batch_size(self) -> int:
@@ -115,16 +136,20 @@ class Sampler(ABC):
         return max(512 * self.backend.piece // bytes_per_row(self.problem) // 2, 1)
 
     def batches(
-        self, n: int, *, seed: int = 0, batch_size: int | None = None, on_device: bool = False
+        self,
+        n: int,
+        *,
+        seed: int = 0,
+        batch_size: int | None = None,
+        weighted: bool = False,
+        on_device: bool = False,
     ) -> Iterator[Result]:
         """The rows of `sample(n, seed=seed)`, a part at a time, in constant memory."""
         n, seed = whole_number("n", n), whole_number("seed", seed)
         size = self.batch_size if batch_size is None else batch_size
         size = whole_number("batch_size", size, least=1)
-        return (
-            self.sample(min(size, n - start), seed=seed, start=start, on_device=on_device)
-            for start in range(0, n, size)
-        )
+        draw = functools.partial(self.sample, seed=seed, weighted=weighted, on_device=on_device)
+        return (draw(min(size, n - start), start=start) for start in range(0, n, size))
 
     def log_prob(self, states: Any) -> Any:
         """The log probability of each of `states` (..., N), given the evidence.

@@ -11,9 +11,9 @@ from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
 from dfgpu.flow.arithmetic import Arithmetic, Log, logsumexp, safe_log
 from dfgpu.flow.batching import batch_length
 from dfgpu.flow.chain import checked_laws
-from dfgpu.flow.prior import Edges, Stage
+from dfgpu.flow.prior import Edges, Stage, path_log_probs
 from dfgpu.methods.metropolis.blocks import BlockMatrices, block_entries, block_stages, partition
-from dfgpu.methods.metropolis.rule import RULES, Rule, spin_of
+from dfgpu.methods.metropolis.rule import RULES, Rule
 from dfgpu.methods.metropolis.sites import SiteStep, table_entries
 from dfgpu.methods.problem import Problem
 from dfgpu.models.base import log_weights_of
@@ -131,17 +131,25 @@ class Metropolis:
         return 8 * sum(table_entries(self._rule, sites) for sites in groups)
 
     def edges(self, t: int) -> Edges:
-        rule, sites = self._rule, self._sites_at(t)
-        scope, logs = list(range(self.num_sites - 1, -1, -1)), Log(Backend())
-        fields = (rule.pull_on(site, scope) + rule.fields[:, site, None] for site in sites)
-        costs = [
-            2 * field * spin_of(site, scope) for site, field in zip(sites, fields, strict=True)
-        ]
-        stay, flip = rule.chances(logs, np.stack(costs, axis=-1))
-        moves = np.concat([logsumexp(np, stay)[..., None], flip], axis=-1) - np.log(len(sites))
         states = np.arange(self.num_states(t))
-        targets = states[:, None] ^ np.array([0, *(1 << site for site in sites)])
-        return Edges(states.repeat(len(sites) + 1), targets.ravel(), moves.reshape(len(moves), -1))
+        targets = states[:, None] ^ np.array([0, *(1 << site for site in self._sites_at(t))])
+        moves = np.stack([self.log_step(t, states, column) for column in targets.T], axis=-1)
+        return Edges(
+            states.repeat(targets.shape[1]), targets.ravel(), moves.reshape(len(moves), -1)
+        )
+
+    def log_step(self, t: int, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        rule, sites, logs = self._rule, np.array(self._sites_at(t)), Log(Backend())
+        spins = 2.0 * (sources[:, None] >> np.arange(self.num_sites) & 1) - 1
+        fields = spins @ rule.couplings[:, :, sites] + rule.fields[:, None, sites]
+        stay, flip = rule.chances(logs, 2 * fields * spins[:, sites])
+        changed = (sources ^ targets)[:, None]
+        chances = np.where(changed == 0, stay, np.where(changed == 1 << sites, flip, -np.inf))
+        return np.asarray(logsumexp(np, chances) - np.log(len(sites)))
+
+    def log_prob(self, paths: Any) -> Any:
+        """The log probability of each of `paths` (..., steps + 1) under this prior."""
+        return path_log_probs(self, paths)
 
     def member(self, number: int) -> "Metropolis":
         one, rule = copy.copy(self), self._rule

@@ -9,8 +9,9 @@ from dfgpu.backend import Array, Backend
 from dfgpu.flow.arithmetic import Linear
 from dfgpu.flow.decision import Flow
 from dfgpu.flow.recursions import table_schedule
-from dfgpu.flow.tables import Table, summed_to
+from dfgpu.flow.tables import Table
 from dfgpu.methods.metropolis.prior import Metropolis
+from dfgpu.methods.moments import marginals_of, pair_moments
 from dfgpu.methods.problem import FREE, Problem
 from dfgpu.methods.records import Plan, Result
 from dfgpu.methods.sampler import Advance, Progress, Rows, Sampler
@@ -79,18 +80,11 @@ class MetropolisSampler(Sampler):
         count = self.problem.model.num_variables
         return Table(self.flow.marginal(self.flow.steps), tuple(range(count - 1, -1, -1)))
 
-    def _joint(self, *sites: int) -> np.ndarray:
-        twos = [2] * len(self._law.scope)
-        return np.asarray(summed_to(Linear(Backend()), self._law, sites, twos).values)
-
     def marginals(self) -> np.ndarray:
-        tables = [self._joint(site) for site in range(len(self._law.scope))]
-        stacked = np.reshape(tables, (len(tables), self.problem.members, 2))
-        return np.asarray(self.problem.shown(stacked.swapaxes(0, 1)))
+        tables = marginals_of(Backend(), self._law, self.problem.model.sizes.tolist(), 2)
+        return np.asarray(self.problem.shown(tables[:, ::-1]))
 
     def correlations(self) -> np.ndarray:
         model = self.problem.model
-        values = model.values(np.arange(2.0))
-        means = [self._joint(*edge) @ np.outer(values, values).ravel() for edge in model.edges]
-        stacked = np.reshape(means, (len(means), self.problem.members))
-        return np.asarray(self.problem.shown(stacked.T))
+        moments = pair_moments(Backend(), self._law, model.sizes.tolist(), model)
+        return np.asarray(self.problem.shown(moments[:, ~model.edges[:, 0], ~model.edges[:, 1]]))

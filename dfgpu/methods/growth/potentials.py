@@ -1,0 +1,162 @@
+"""A problem's energy as small tables over the variables that the evidence leaves free."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dfgpu.backend import spans
+from dfgpu.errors import DfgpuError
+from dfgpu.methods.problem import FREE, Problem
+from dfgpu.models.base import log_weights_of
+
+# Past this, float64 cannot tell a tie between two states from a difference of a part in 1000.
+MAX_LOG_RATIO = 2.0**43
+_GATHERED_AT_ONCE = 1 << 20
+
+
+class Group(NamedTuple):
+    """Terms of one shape: `scopes` (F, k), and `energies` (F, members, *sizes of a scope)."""
+
+    scopes: np.ndarray
+    energies: np.ndarray
+
+
+def _by_variable(variables: np.ndarray, energies: np.ndarray) -> Group:
+    """Terms on one variable, added up for each."""
+    if np.all(variables[1:] > variables[:-1]):
+        return Group(variables[:, None], energies)
+    order = np.argsort(variables, kind="stable")
+    distinct, firsts = np.unique(variables[order], return_index=True)
+    return Group(distinct[:, None], np.add.reduceat(energies[order], firsts))
+
+
+def _as_fields(group: Group, digits: np.ndarray) -> Group | None:
+    """Pair terms whose first end is fixed, by one matmul, if they are dense as in an RBM."""
+    (given, rows), (free, columns) = (np.unique(v, return_inverse=True) for v in group.scopes.T)
+    count, models, given_size, free_size = group.energies.shape
+    if models > 1 or given.size * free.size > 32 * count or np.isinf(group.energies).any():
+        return None
+    matrix = np.zeros((given.size, free.size, given_size, free_size))
+    np.add.at(matrix, (rows, columns), group.energies[:, 0])
+    chosen = (digits[:, given, None] == np.arange(given_size)).reshape(len(digits), -1)
+    fields = chosen @ matrix.swapaxes(1, 2).reshape(chosen.shape[1], -1)
+    return Group(free[:, None], fields.reshape(len(digits), free.size, -1).swapaxes(0, 1))
+
+
+def _given_first(group: Group, given: int, digits: np.ndarray) -> Iterator[Group]:
+    """The terms with their first `given` variables set to `digits` (members, N)."""
+    if (given, group.scopes.shape[1]) == (1, 2) and (fields := _as_fields(group, digits)):
+        yield fields
+        return
+    models = np.arange(group.energies.shape[1])
+    for part in spans(len(group.scopes), _GATHERED_AT_ONCE // len(digits)):
+        scopes = group.scopes[part]
+        chosen = [digits[:, column].T for column in scopes.T[:given]]
+        energies = group.energies[part][(np.arange(len(scopes))[:, None], models, *chosen)]
+        if given == scopes.shape[1]:
+            yield Group(scopes[:1, :0], energies.sum(axis=0, keepdims=True))
+        elif given == scopes.shape[1] - 1:
+            yield _by_variable(scopes[:, -1], energies)
+        else:
+            yield Group(scopes[:, given:], energies)
+
+
+def _conditioned(group: Group, fixed: np.ndarray, digits: np.ndarray) -> Iterator[Group]:
+    held = fixed[group.scopes]
+    if not held.any():
+        yield group
+        return
+    patterns = held @ (1 << np.arange(held.shape[1]))
+    for pattern in np.unique(patterns):
+        alike = patterns == pattern
+        axes = np.argsort(~held[alike.argmax()], kind="stable")
+        energies = group.energies[alike].transpose(0, 1, *(axes + 2))
+        turned, given = Group(group.scopes[alike][:, axes], energies), int(pattern).bit_count()
+        yield from _given_first(turned, given, digits) if given else [turned]
+
+
+def _model_groups(problem: Problem) -> Iterator[Group]:
+    models = problem.models
+    yield Group(np.empty((1, 0), dtype=int), np.array([[model.offset for model in models]]))
+    for alike in zip(*(model.terms() for model in models), strict=True):
+        yield Group(alike[0].scopes, np.stack([terms.energies for terms in alike], axis=1))
+
+
+def _masks(problem: Problem, fixed: np.ndarray) -> Iterator[Group]:
+    """Where only some members clamp a variable, its other values get infinite energy there."""
+    partly, sizes = (problem.clamps != FREE).any(axis=0) & ~fixed, problem.model.sizes
+    for size in set(sizes[partly].tolist()):
+        variables = np.flatnonzero(partly & (sizes == size))
+        clamps = problem.clamps.T[variables, :, None]
+        allowed = (clamps == FREE) | (clamps == np.arange(size))
+        yield Group(variables[:, None], np.where(allowed, 0.0, np.inf))
+
+
+class Potentials:
+    """`logs[g]` holds group g's log weights, each table's peak taken out into `log_constant`.
+
+    `fixed` marks variables of one value or clamped in every member, and `digits` holds those.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.fixed = (problem.clamps != FREE).all(axis=0) | (problem.model.sizes == 1)
+        self.digits = np.maximum(problem.clamps, 0)
+        self.constant = np.zeros(1)
+        self.groups: list[Group] = []
+        singles: dict[int, list[Group]] = {}
+        for whole in (*_model_groups(problem), *_masks(problem, self.fixed)):
+            for group in _conditioned(whole, self.fixed, self.digits) if len(whole.scopes) else ():
+                if group.scopes.shape[1] == 0:
+                    self.constant = self.constant + group.energies.sum(axis=0)
+                elif group.scopes.shape[1] > 1:
+                    self.groups.append(group)
+                elif group.energies.any():
+                    singles.setdefault(group.energies.shape[2], []).append(group)
+        for size, groups in singles.items():
+            members = max(group.energies.shape[1] for group in groups)
+            tables = [np.broadcast_to(g.energies, (len(g.scopes), members, size)) for g in groups]
+            variables = np.concat([group.scopes[:, 0] for group in groups])
+            self.groups.append(_by_variable(variables, np.concat(tables)))
+        self._weigh(problem)
+
+    def _weigh(self, problem: Problem) -> None:
+        self.log_constant = log_weights_of(self.constant, problem.betas)
+        self.logs, self.spreads, self.has_zeros = [], [], []
+        for group in self.groups:
+            flat = group.energies.reshape(*group.energies.shape[:2], -1)
+            logs = log_weights_of(flat, problem.betas[:, None])
+            peaks = _fold(np.maximum, logs)
+            self.log_constant = self.log_constant + peaks.sum(axis=0)
+            logs -= np.where(peaks > -np.inf, peaks, 0.0)[:, :, None]
+            lowest = logs.min(axis=(1, 2))
+            self.has_zeros.append(lowest == -np.inf)
+            if self.has_zeros[-1].any():
+                lowest = logs.min(axis=(1, 2), where=logs > -np.inf, initial=0.0)
+            if lowest.min() < -MAX_LOG_RATIO:
+                raise DfgpuError(
+                    f"beta times a coefficient reaches {-lowest.min():.3g}, where rounding would "
+                    f"decide between tied states; keep it under {MAX_LOG_RATIO:.3g}"
+                )
+            self.spreads.append(-lowest)
+            self.logs.append(logs.reshape(*logs.shape[:2], *group.energies.shape[2:]))
+        if (self.log_constant == -np.inf).any():
+            raise problem.impossible(int(self.log_constant.argmin()))
+
+    def edges(self) -> np.ndarray:
+        """Pairs (m, 2) of free variables that share a term, possibly more than once."""
+        pairs = [
+            group.scopes[:, [first, second]]
+            for group in self.groups
+            for second in range(group.scopes.shape[1])
+            for first in range(second)
+        ]
+        return np.concat([np.empty((0, 2), dtype=np.int64), *pairs])
+
+
+def _fold(function: np.ufunc, tables: np.ndarray) -> np.ndarray:
+    """Reduce the last axis. NumPy's own reduction is slow when that axis is very short."""
+    if tables.shape[-1] > 8:
+        return np.asarray(function.reduce(tables, axis=-1))
+    return np.asarray(functools.reduce(function, np.moveaxis(tables, -1, 0)))
