@@ -83,7 +83,7 @@ def _row_major(numbers: np.ndarray, columns: int) -> np.ndarray:
 
 
 def _is_small_integer(label: Any) -> bool:
-    return isinstance(label, int | np.integer) and abs(label) < 2**62
+    return isinstance(label, int | np.integer) and abs(int(label)) < 2**62
 
 
 def _coordinates(labels: Sequence[Hashable]) -> np.ndarray | None:

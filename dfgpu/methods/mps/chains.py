@@ -1,0 +1,124 @@
+"""Drawing the rows of many chains at once, each chain with its exact probability.
+
+Given the row x above it, a row is drawn in proportion to phi(s) times the bonds between x and s.
+One pass sums the cells from the right, and a second draws them from the left. All chains share
+the matrices, so each step multiplies by all of a cell's matrices at once and keeps one product.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from dfgpu.backend import Array, Backend, Streams
+from dfgpu.flow.batching import member_of_chains
+from dfgpu.flow.draw import draw
+from dfgpu.flow.particles import Proposal
+from dfgpu.methods.mps.boundary import Sweep
+from dfgpu.methods.mps.costs import chains_per_piece
+from dfgpu.methods.mps.recognition import NONE
+
+# From a cell's number and its weights (chains, states), to the state that each chain takes.
+Choose = Callable[[int, Array], Array]
+
+
+class Chains(Proposal):
+    """The law q that a sweep's matrices give.
+
+    Truncation can leave a weight negative, or zero. Its size is used, and never less than the
+    least normal number, so q is a true law that gives every state a chance. Rounding is part of
+    q too: it can lower the ESS, but the weights stay exact.
+    """
+
+    together = True
+
+    def __init__(self, backend: Backend, found: Sweep, fall: float) -> None:
+        """`fall` is the log of the most by which one cell is expected to shrink a product."""
+        self.backend, self._grid = backend, found.grid
+        self._rows = [[backend.asarray(cell) for cell in row] for row in found.rows]
+        self._dtype = self._rows[0][0].dtype
+        self._above = [backend.asarray(bonds, self._dtype) for bonds in found.above]
+        self._slot_of = backend.asarray(found.grid.slot_of)
+        self._tiny = float(backend.xp.finfo(self._dtype).smallest_normal)
+        self._stride = max(int(min(-math.log(self._tiny), 300) / fall), 1)
+        widest = max(cell.shape[-1] for row in found.rows for cell in row)
+        self._ones = backend.full(widest, 1.0, self._dtype)
+        self.chains = chains_per_piece(backend, found.grid, widest)
+        self.fixed_shapes = self._dtype == backend.xp.float32
+
+    def draw(self, members: slice, streams: Streams) -> tuple[Array, Array]:
+        backend, xp, size = self.backend, self.backend.xp, members.stop - members.start
+        count = streams.keys.shape[0] // size
+        path, log_q = self._walk(
+            members, count, lambda cell, weights: draw(backend, weights, streams.uniform(cell))
+        )
+        bits = xp.stack([path >> slot & 1 for slot in range(self._grid.spins.shape[2])], axis=1)
+        digits = xp.take(xp.reshape(bits, (-1, size, count)), self._slot_of, axis=0)
+        return xp.permute_dims(digits, (1, 0, 2)), log_q
+
+    def log_prob(self, members: slice, digits: np.ndarray) -> Array:
+        """log q of digits (members, N, count) on the host."""
+        xp, spins = self.backend.xp, self._grid.spins.reshape(-1, self._grid.spins.shape[2])
+        flat = digits.swapaxes(0, 1).reshape(digits.shape[1], -1)
+        bits = (flat[slot] * (slot != NONE)[:, None] << k for k, slot in enumerate(spins.T))
+        path = self.backend.asarray(sum(bits))
+        return self._walk(members, digits.shape[2], lambda k, _: xp.astype(path[k, :], xp.int64))[1]
+
+    def _rescaled(self, vectors: Array) -> Array:
+        sizes = self.backend.xp.abs(vectors) @ self._ones[: vectors.shape[1]]
+        return vectors / (sizes + self._tiny)[:, None]
+
+    def _products(self, vectors: Array, matrices: Array, width: int) -> Array:
+        """(chains * states, width): each chain's vector times each of its member's matrices."""
+        xp, (members, length, _) = self.backend.xp, matrices.shape
+        return xp.reshape(xp.reshape(vectors, (members, -1, length)) @ matrices, (-1, width))
+
+    def _sums_from_right(self, row: list[Array], above: Array, picks: list[Array]) -> list[Array]:
+        """For each cell, (chains, bond): all the cells after it, summed."""
+        xp = self.backend.xp
+        sums = [self.backend.full((picks[0].shape[0], 1), 1.0, self._dtype)]
+        for column in range(len(row) - 1, 0, -1):
+            members, states, left, right = row[column].shape
+            mixed = above[column, ...] @ xp.reshape(row[column], (members, states, -1))
+            products = self._products(sums[-1], xp.reshape(mixed, (members, -1, right)).mT, left)
+            chosen = xp.take(products, picks[column], axis=0)
+            sums.append(chosen if column % self._stride else self._rescaled(chosen))
+        return sums[::-1]
+
+    def _walk(self, members: slice, count: int, choose: Choose) -> tuple[Array, Array]:
+        """The states (cells, chains) that `choose` gives cell by cell, and log q of them."""
+        backend, xp, states = self.backend, self.backend.xp, self._grid.states
+        size, columns = members.stop - members.start, len(self._rows[0])
+        chains, everything = size * count, backend.full(states, 1.0)
+        firsts, owners = backend.arange(chains) * states, backend.arange(chains * states) // states
+        homes = member_of_chains(backend, slice(0, size), slice(0, count)) * states
+        path = backend.empty((len(self._rows) * columns, chains), xp.int8)
+        # An empty slot is a fair coin, which is no part of the state.
+        log_q = backend.full(chains, math.log(2) * (self._grid.spins == NONE).sum())
+        # The state of the cell above, as a row among (chains * states) and (members * states).
+        picks, upper = [firsts] * columns, [homes] * columns
+        for number, (whole_row, bonds) in enumerate(zip(self._rows, self._above, strict=True)):
+            row, above = [cell[members, ...] for cell in whole_row], bonds[:, members, ...]
+            sums = self._sums_from_right(row, above, picks)
+            before = backend.full((chains, 1), 1.0, self._dtype)
+            for column, cell in enumerate(row):
+                left, right = cell.shape[2:]
+                matrices = xp.reshape(xp.permute_dims(cell, (0, 2, 1, 3)), (size, left, -1))
+                products = self._products(before, matrices, right)
+                terms = xp.take(sums[column], owners, axis=0)
+                terms *= products
+                weights = xp.abs(xp.reshape(terms @ self._ones[:right], (chains, states)))
+                weights *= xp.take(
+                    xp.reshape(above[column, ...], (-1, states)), upper[column], axis=0
+                )
+                weights += self._tiny
+                weights = xp.astype(weights, xp.float64, copy=False)
+                state = choose(number * columns + column, weights)
+                path[number * columns + column, :] = xp.astype(state, xp.int8)
+                picks[column], upper[column] = firsts + state, homes + state if size > 1 else state
+                chosen = xp.take(xp.reshape(weights, (-1,)), picks[column])
+                log_q += xp.log(chosen / (weights @ everything))
+                before = xp.take(products, picks[column], axis=0)
+                if (column + 1) % self._stride == 0:
+                    before = self._rescaled(before)
+        return path, xp.reshape(log_q, (size, count))

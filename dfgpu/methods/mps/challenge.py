@@ -1,0 +1,106 @@
+"""Looking for states that matter and that a proposal all but never draws.
+
+Both sweep directions can lose the same phase, and then agree with even weights. But a move that
+keeps the true law leads from true samples to true samples, and the proposal's probability of any
+state can be computed. So a lost phase shows as moved samples whose weights are huge.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dfgpu.backend import Backend, Streams, derive_key, spans
+from dfgpu.flow.estimates import Estimate
+from dfgpu.flow.particles import relative_weights
+from dfgpu.methods.corrected import Target
+from dfgpu.methods.mps.chains import Chains
+
+# A state is missed if its weight is over this many times what the ESS leads one to expect.
+_HEAVY = 100.0
+
+
+class Pilot(NamedTuple):
+    """A few draws on the host: digits (members, N, count), with log target and log q of each."""
+
+    digits: np.ndarray
+    log_target: np.ndarray
+    log_q: np.ndarray
+
+    @classmethod
+    def drawn(cls, target: Target, guide: Chains, count: int, key: int) -> Self:
+        backend = target.backend
+
+        def part(members: slice) -> list[np.ndarray]:
+            streams = Streams.for_rows(backend, key, range(target.members)[members], range(count))
+            digits, log_q = guide.draw(members, streams)
+            digits, _, log_target = target.weigh(members, digits)
+            return [backend.to_numpy(array) for array in (digits, log_target, log_q)]
+
+        parts = backend.map(part, spans(target.members, guide.chains // count))
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def log_weights(self, warmth: np.ndarray | float = 1.0) -> np.ndarray:
+        """Against the target, or against it at `warmth` times its beta."""
+        return np.asarray(np.reshape(warmth, (-1, 1)) * self.log_target - self.log_q)
+
+    def estimate(self, warmth: np.ndarray | float = 1.0) -> Estimate:
+        logs = self.log_weights(warmth)
+        return Estimate.of(logs, np.zeros(logs.shape, dtype=np.int64), 1, 0.0)
+
+    def ess(self, warmth: np.ndarray | float = 1.0) -> float:
+        """Of the worst member."""
+        return float(self.estimate(warmth).ess.min())
+
+    def pattern(self) -> np.ndarray:
+        """(members, N): each spin's usual sign, once the draws are flipped to match the first."""
+        spins = (2 * self.digits[:, :, :31] - 1).astype(np.float64)
+        return np.asarray(np.sign(spins @ np.sign(spins.mT @ spins[:, :, :1] + 0.5))[:, :, 0])
+
+
+def cluster_moved(target: Target, member: int, digits: np.ndarray) -> np.ndarray:
+    """Digits (N, count) after one Swendsen-Wang step, each cluster set by its own field."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    (size, count), (tails, heads) = digits.shape, target.edges.T
+    couplings, fields = target.couplings[member, :, None], target.fields[member, :, None]
+    holds, moved = -np.expm1(-2 * np.abs(couplings)), np.empty_like(digits)
+    for part in spans(count, (1 << 18) // size):
+        some, width, bonds = digits[:, part], part.stop - part.start, range(len(tails))
+        streams = Streams.for_rows(
+            Backend(), derive_key(0, "clusters"), range(member, member + 1), range(count)[part]
+        )
+        satisfied = (some[tails] == some[heads]) == (couplings > 0)
+        bond, chain = np.nonzero(satisfied & (streams.uniform(bonds) < holds))
+        ends = (tails[bond] * width + chain, heads[bond] * width + chain)
+        graph = coo_array((np.ones(len(bond)), ends), shape=(some.size, some.size))
+        clusters, cluster = connected_components(graph, directed=False)
+        gain = np.bincount(cluster, (fields * (2 * some - 1)).ravel())
+        uniforms = streams.uniform(range(len(bonds), len(bonds) + size)).ravel()[:clusters]
+        moved[:, part] = some ^ (2 * uniforms < 1 - np.tanh(gain))[cluster].reshape(some.shape)
+    return moved
+
+
+def missed_mass(
+    target: Target, guide: Chains, other: Pilot, log_z: np.ndarray, ess: np.ndarray
+) -> np.ndarray:
+    """For each member, the probability of the states near `other`'s that `guide` misses.
+
+    Each of the other's draws is put to the guide after a cluster move, and also with every spin
+    flipped. A flipped state counts by its own probability, so even a rare lost phase shows.
+    """
+    backend, count = target.backend, other.digits.shape[2]
+    shares, _ = relative_weights(Backend(), other.log_weights())
+    shares /= shares.sum(axis=1, keepdims=True)
+
+    def part(members: slice) -> np.ndarray:
+        moved = [cluster_moved(target, m, other.digits[m]) for m in range(target.members)[members]]
+        digits = np.concatenate([moved, 1 - other.digits[members]], axis=2)
+        log_target = backend.to_numpy(target.weigh(members, backend.asarray(digits))[2])
+        log_weights = log_target - backend.to_numpy(guide.log_prob(members, digits))
+        missed = log_weights > (log_z + np.log(_HEAVY / ess))[members, None]
+        flipped = np.exp(np.minimum(log_target[:, count:] - other.log_target[members], 0))
+        either = np.maximum(missed[:, :count], missed[:, count:] * flipped)
+        return np.asarray((either * shares[members]).sum(axis=1))
+
+    return np.concatenate(backend.map(part, spans(target.members, guide.chains // (2 * count))))

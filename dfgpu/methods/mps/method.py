@@ -1,0 +1,74 @@
+"""`method="mps"`: what it takes on, what it plans, and its solve."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dfgpu.backend import Backend
+from dfgpu.errors import DfgpuError, whole_number
+from dfgpu.methods.corrected import Target, settle
+from dfgpu.methods.mps import costs
+from dfgpu.methods.mps.cells import Grid
+from dfgpu.methods.mps.effort import attempts
+from dfgpu.methods.mps.recognition import recognise
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Plan
+from dfgpu.methods.sampler import Progress, Sampler
+
+
+class Route(NamedTuple):
+    grid: Grid
+    sizes: list[int]
+    check: bool
+
+
+def applies(problem: Problem) -> bool:
+    """Whether the model is a square lattice."""
+    return recognise(problem.model) is not None
+
+
+def plan(
+    problem: Problem,
+    backend: Backend,
+    *,
+    shape: Sequence[int] | None = None,
+    chi: int | None = None,
+    max_chi: int | None = None,
+    check: bool = True,
+) -> Plan:
+    """`memory` and `work` are for the first chi; larger ones are tried only where they fit."""
+    problem.quadratic("method 'mps'")
+    lattice = recognise(problem.model, shape)
+    if lattice is None:
+        raise DfgpuError(
+            "method 'mps' needs a square lattice, and this model's edges show none; for one with "
+            "holes or missing bonds, label its sites row by row or as (row, column); for any "
+            "other graph, use method 'annealed'"
+        )
+    if chi is not None and max_chi is not None:
+        raise DfgpuError("give chi to fix the bond size or max_chi to bound it, not both")
+    grid, members = Grid.of(lattice), problem.members
+    if chi is None:
+        most = None if max_chi is None else whole_number("max_chi", max_chi, least=1, most=4096)
+        sizes = costs.bond_sizes(grid, most)
+    else:
+        sizes = [min(whole_number("chi", chi, least=1, most=4096), costs.widest_bond(grid))]
+    memory = costs.peak_memory(backend, grid, sizes[0], members)
+    job = f"method 'mps' on a {lattice.shape[0]} x {lattice.shape[1]} lattice at chi = {sizes[0]}"
+    backend.require(memory, job, "use a smaller chi or batch, or method 'annealed'")
+    while not backend.fits(costs.peak_memory(backend, grid, sizes[-1], members)) and sizes[1:]:
+        sizes.pop()
+    details = {
+        "shape": list(lattice.shape),
+        "periodic": list(lattice.periodic),
+        "chi": sizes[0],
+        "max_chi": sizes[-1],
+    }
+    work, route = 2 * members * costs.sweep_work(grid, sizes[0]), Route(grid, sizes, check)
+    return Plan("mps", False, memory, work, backend.name, details, route=route)
+
+
+def solve(problem: Problem, plan: Plan, backend: Backend, progress: Progress) -> Sampler:
+    target, (grid, sizes, check) = Target(problem, backend, "mps"), plan.route
+    efforts = attempts(target, grid, sizes, check, progress)
+    way_out = "raise max_chi, use a smaller beta, or use method 'annealed'"
+    return settle(target, plan, efforts, progress, way_out=way_out, check=check)
