@@ -74,10 +74,11 @@ def survey(target: Target, guide: Guide, particles: int, key: int, progress: Pro
     block = max(min(count, power_of_two(guide.chains)), guide.population)
     runner = Runner(target, guide, key, block)
     estimate, means = runner.averages(count // block, sums, lambda s: progress("checking", s))
-    return Survey(estimate, *np.hsplit(means[:, :-1], 2), np.maximum(means[:, -1], 0))
+    plain, mirrored = np.hsplit(means[:, :-1], 2)
+    return Survey(estimate, plain, mirrored, np.maximum(means[:, -1], 0))
 
 
-def _first(failed: np.ndarray, message: Callable[[int], str]) -> str | None:
+def first_fault(failed: np.ndarray, message: Callable[[int], str]) -> str | None:
     if not failed.any():
         return None
     member = int(failed.argmax())
@@ -95,19 +96,19 @@ def fault_in(seen: Survey, least_ess: float) -> str | None:
     worth, carriers = np.maximum(found.worth, 1), found.effective_populations
     gap = np.abs(seen.spins - seen.mirrored).max(axis=1, initial=0)
     return (
-        _first(
+        first_fault(
             ~(found.ess >= least_ess),
             lambda m: f"its ESS is {found.ess[m]:.3g}, below {least_ess:.3g}",
         )
-        or _first(
+        or first_fault(
             worth < _SOUND_WORTH,
             lambda m: f"{found.particles:,} particles are worth only {worth[m]:.3g}",
         )
-        or _first(
+        or first_fault(
             carriers < _SOUND_POPULATIONS,
             lambda m: f"{carriers[m]:.3g} of {found.populations} populations carry the weight",
         )
-        or _first(
+        or first_fault(
             gap > sigmas * np.sqrt(seen.variance / worth) + sigmas**2 / worth,
             lambda m: "it misses states that are its own samples with every spin flipped",
         )
@@ -121,13 +122,13 @@ def disagreement(one: Survey, other: Survey) -> str | None:
     gap = np.abs(one.spins - other.spins).max(axis=1, initial=0)
     # Nearly even weights hide rare ones, whose share of Z is about one particle's.
     unseen = 1 / first.particles + 1 / second.particles
-    return _first(
+    return first_fault(
         np.abs(first.log_z - second.log_z) > _sigmas(len(error)) * error + unseen,
         lambda m: (
             f"two independent runs give ln Z = {first.log_z[m]:.8g} and {second.log_z[m]:.8g}, "
             f"with an error of {error[m]:.2g}"
         ),
-    ) or _first(
+    ) or first_fault(
         gap > _sigmas(one.spins.size) * noise,
         lambda m: f"two independent runs differ by {gap[m]:.2g} in the mean of a spin",
     )

@@ -68,6 +68,8 @@ class Corrected(Sampler):
         whole_piece = power_of_two(guide.chains) if guide.fixed_shapes else 1
         self._particles = power_of_two(max(wanted, least, whole_piece, thinning))
         self.block = self._particles // thinning
+        self.visits_per_row = self._visits * thinning
+        self.resampling_bias = _unevenness(estimate.ess) / self._particles + guide.rounding
         self._unfinished: dict[tuple[Any, ...], _Drawn] = {}
 
     @staticmethod
@@ -127,7 +129,8 @@ class Corrected(Sampler):
             def store(part: slice) -> None:
                 place = slice(start - rows.start + part.start, start - rows.start + part.stop)
                 positions = xp.reshape(mine[:, part], (-1,))
-                out.store(task.members, place, pick(backend, cloud.digits, positions))
+                energies = pick(backend, cloud.energies[:, None, :], positions)[:, 0, :]
+                out.store(task.members, place, pick(backend, cloud.digits, positions), energies)
                 if weighted:
                     logs = pick(backend, cloud.log_weights[:, None, :], positions)[:, 0, :]
                     log_weights[task.members, place] = logs if on_device else backend.to_numpy(logs)
@@ -164,7 +167,7 @@ class Corrected(Sampler):
             found = Estimate.stacked([Estimate.pooled([e for e, _ in some]) for some in outcomes])
             sums = np.hstack([np.logaddexp.reduce([c for _, c in some]) for some in outcomes])
             # The bias of resampling counts too: it is what limits the worth of very many rows.
-            bias = 0.0 if weighted else _unevenness(found.ess) / self._particles
+            bias = found.rounding + _unevenness(found.ess) / self._particles * (not weighted)
             worth = 1 / (np.exp(sums[1] - 2 * sums[0]) + bias**2)
             worth = np.minimum(np.minimum(np.maximum(worth, 1), found.worth), count)
             if self._checked:

@@ -36,7 +36,7 @@ class Target:
             constants += (fields * given).sum(axis=1) - math.log(2) * self.clamped.sum(axis=1)
             constants += (couplings * given[:, tails] * given[:, heads]).sum(axis=1)
             for here, there in ((tails, heads), (heads, tails)):
-                np.add.at(fields, (slice(None), here), couplings * given[:, there])
+                np.add.at(fields.T, here, (couplings * given[:, there]).T)
             fields[self.clamped] = 0
             couplings[self.clamped[:, tails] | self.clamped[:, heads]] = 0
         self.fields, self.couplings, self.constants = fields, couplings, constants
