@@ -1,5 +1,7 @@
 """The same seed gives the same samples on every backend, up to rounding, by every method."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,16 +10,24 @@ from dfgpu.methods.planner import METHODS
 
 GLASS = dfgpu.lattice((3, 4), couplings="gaussian", fields="uniform", seed=5)
 ROWS = 2000
-OPTIONS = {"mps": {"chi": 2}}
+# The simulated device is slow, so there the inexact methods skip their cross-checks.
+BRIEF = {
+    "mps": {"chi": 2, "check": False},
+    "importance": {"paths": 256, "check": False},
+    "annealed": {"sweeps": 8, "check": False},
+    "neural": {"steps": 0, "check": False},
+}
 
 
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"auto"}))
 def test_samples_equal_numpys(method, backend):
     if backend.name == "numpy":
         pytest.skip("NumPy is the yardstick")
-    if method == "neural":
+    if method == "neural" and backend.name == "cupy":
         pytest.importorskip("torch")
-    settings = {"beta": [0.3, 0.8], "method": method, "seed": 11, **OPTIONS.get(method, {})}
+    settings = {"beta": [0.3, 0.8], "method": method, "seed": 11}
+    if backend.name == "strict":
+        backend, settings = replace(backend, piece=1 << 18), settings | BRIEF.get(method, {})
     expected, found = (dfgpu.sample(GLASS, ROWS, backend=b, **settings) for b in ("numpy", backend))
     same = (found.states == expected.states).all(axis=-1).mean()
     gap = np.abs(found.log_z - expected.log_z).max()

@@ -17,6 +17,7 @@ RANK = {part: rank for rank, part in enumerate(ORDER)} | {
     "dimod": len(ORDER),
     "__main__": len(ORDER) + 1,
 }
+IMPORTERS = ("import_module", "import_extra")
 HEAVY = {"cupy", "dask", "dimod", "distributed", "matplotlib", "rich", "scipy", "torch", "zarr"}
 
 
@@ -28,9 +29,10 @@ def imported(source, package):
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
-            if ast.unparse(node.func).endswith(("import_module", "import_extra")):
-                yield node.args[0].value
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "dfgpu":
+            yield ast.unparse(node)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+            yield from (name.value for name in node.args[:1] if isinstance(name, ast.Constant))
 
 
 def faults(source, package, part):
@@ -39,10 +41,9 @@ def faults(source, package, part):
         other = rest.split(".")[0]
         if {"cupy", "cupyx"} & set(name.split(".")) and part != "backend":
             yield name
-        if top == "dfgpu" and other not in (part, "__version__"):
-            # A public name, or the package as a whole, could lead anywhere.
+        if top == "dfgpu" and other not in ("", "__version__"):
             home = dfgpu._HOME.get(other, other).split(".")[0]
-            if RANK.get(home, len(ORDER) - 1) >= RANK[part] and home != part:
+            if RANK[home] >= RANK[part] and home != part:
                 yield name
 
 
@@ -62,7 +63,7 @@ def test_imports_run_one_way_and_only_the_backend_imports_cupy():
         "from dfgpu.io import load",
         "def late():\n    from ..methods import planner",
         "from dfgpu import sample",
-        "import dfgpu",
+        "import dfgpu\ndfgpu.load",
         "import array_api_compat.cupy as xp",
         "from cupyx.scipy import sparse",
         "import_extra('cupy', 'cuda12')",

@@ -7,6 +7,7 @@ from dfgpu.analysis.drawing import check_figure_path
 from dfgpu.backend import get_backend
 from dfgpu.cli import display
 from dfgpu.cli.parser import given, refuse_unused
+from dfgpu.cli.sampling import read_problem
 
 _EXPERIMENT = ("n", "seconds", "samplers", "repeats", "chains", "burn_in", "thin")
 
@@ -38,10 +39,9 @@ def compare(options: Namespace) -> None:
 
 def report(options: Namespace) -> None:
     check_figure_path(options.output, overwrite=options.force)
-    if options.model is None:
+    if options.models is None:
         refuse_unused(options, ["convention", "evidence"], "goes with --model")
-    model = None if options.model is None else io.load(options.model, options.convention)
-    evidence = io.read_evidence(options.evidence, model) if model and options.evidence else None
+    model, evidence = read_problem(options) if options.models else (None, None)
     analysis.report(
         options.samples,
         model,

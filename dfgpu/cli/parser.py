@@ -12,13 +12,20 @@ Parser = argparse.ArgumentParser
 FAMILIES = ("chain", "lattice", "sk", "potts")
 # Keywords of the methods, each passed on only when it is given.
 METHOD_OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "steps": (values.count, "metropolis: single-site updates (default: 10 a spin)"),
+    "effort": (values.number, "growth: multiplies the work that it accepts"),
+    "steps": (values.count, "metropolis: single-site updates; neural: training steps"),
     "scan": (str, "metropolis: sweep (default) or random"),
     "rule": (str, "metropolis: metropolis (default) or heat-bath"),
     "initial": (values.count, "metropolis: index of the start state (default: uniform)"),
     "chi": (values.count, "mps: bond size (default: chosen)"),
     "shape": (values.shape, "mps: ROWSxCOLUMNS of a lattice with holes"),
     "prior": (str, "importance: uniform, mean-field, belief-propagation or local-boltzmann"),
+    "paths": (values.count, "importance: paths that estimate ln Z"),
+    "sweeps": (values.count, "annealed: length of the anneal (default: chosen)"),
+    "particles": (values.count, "annealed: the least number in a run"),
+    "hidden": (values.count, "neural: hidden units (default: chosen)"),
+    "network": (str, "neural: a saved network to start from"),
+    "check": (bool, "inexact methods: skip the cross-check, and with it every claim of accuracy"),
 }
 _EXAMPLES = """examples:
   dfgpu make lattice 8x8 --couplings pm -o glass.txt
@@ -104,7 +111,13 @@ def _method(parser: Parser) -> None:
         help="auto (default), metropolis, growth, mps, importance, annealed or neural",
     )
     for name, (read, meaning) in METHOD_OPTIONS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=read, help=meaning)
+        flag = name.replace("_", "-")
+        if read is bool:
+            group.add_argument(
+                f"--no-{flag}", dest=name, action="store_false", default=None, help=meaning
+            )
+        else:
+            group.add_argument(f"--{flag}", type=read, help=meaning)
     _machine(parser)
 
 
@@ -134,6 +147,12 @@ def _sample(parser: Parser) -> None:
     _problem(parser)
     _draws(parser, 1000)
     _output(parser, ".npz, .csv, .csv.gz, or a .zarr store that streams and resumes")
+    parser.add_argument(
+        "--weighted",
+        action="store_true",
+        default=None,
+        help="from an inexact method, its particles and their weights, not corrected rows",
+    )
     _method(parser)
     group = _cluster(parser, "large jobs, with -o NAME.zarr")
     group.add_argument(
@@ -211,9 +230,11 @@ def _compare(parser: Parser) -> None:
 def _report(parser: Parser) -> None:
     parser.add_argument("samples", metavar="RUN", help="a .npz or .zarr from `dfgpu sample`")
     _output(parser, "the figure: .png, .svg or .pdf", required=True)
-    parser.add_argument("--model", metavar="FILE", help="the model, if the run does not hold it")
-    _convention(parser)
+    parser.add_argument(
+        "--model", dest="models", nargs="+", metavar="FILE", help="if the run does not hold it"
+    )
     parser.add_argument("--evidence", metavar="FILE", help="what that model was sampled under")
+    _convention(parser)
     parser.add_argument("--shape", type=values.shape, help="ROWSxCOLUMNS for the snapshots")
     _machine(parser)
 

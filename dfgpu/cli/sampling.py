@@ -28,16 +28,21 @@ def _one_or_list(entries: list[Any]) -> Any:
     return entries[0] if len(entries) == 1 else entries
 
 
+def read_problem(options: Namespace) -> tuple[Any, Any]:
+    """The model, or a list of them, and any evidence."""
+    models = [io.load(path, options.convention) for path in options.models]
+    evidence = None if options.evidence is None else io.read_evidence(options.evidence, models[0])
+    return _one_or_list(models), evidence
+
+
 class _Job:
     """The problem that the options describe, read and checked."""
 
     def __init__(self, options: Namespace) -> None:
         self.options, self.started = options, time.perf_counter()
         self.backend: Backend = get_backend(options.backend, memory=options.memory)
-        self.model = _one_or_list([io.load(path, options.convention) for path in options.models])
-        self.beta, self.evidence = _one_or_list(options.beta or [1.0]), None
-        if options.evidence is not None:
-            self.evidence = io.read_evidence(options.evidence, Problem.of(self.model).model)
+        self.model, self.evidence = read_problem(options)
+        self.beta = _one_or_list(options.beta or [1.0])
         self.problem = Problem.of(self.model, self.beta, self.evidence)
         self.settings = given(options, *METHOD_OPTIONS)
 
@@ -80,13 +85,22 @@ def _in_memory(job: _Job) -> tuple[Any, Plan, dict[str, Any]]:
     with display.progress_bar() as progress:
         chosen = job.plan()
         sampler = planner.solve_planned(job.problem, chosen, job.backend, progress)
-        result = sampler.sample(options.n, seed=options.seed, progress=progress)
+        result = sampler.sample(
+            options.n, seed=options.seed, weighted=bool(options.weighted), progress=progress
+        )
         if options.output is not None:
             progress("writing", 0.0)
-            model = job.model if len(job.problem.models) == 1 else None
-            io.save_result(result, options.output, model=model, overwrite=options.force)
-    energies = result.energies if options.n else np.full((*result.energies.shape[:-1], 1), np.nan)
-    return result, sampler.plan, {"min_energy": energies.min(-1), "mean_energy": energies.mean(-1)}
+            kept = (
+                {"model": job.model, "evidence": job.evidence} if len(options.models) == 1 else {}
+            )
+            io.save_result(result, options.output, **kept, overwrite=options.force)
+    energies, weights = result.energies, None
+    if not options.n:
+        energies = np.full((*energies.shape[:-1], 1), np.nan)
+    elif result.log_weights is not None:
+        weights = np.exp(result.log_weights - result.log_weights.max(axis=-1, keepdims=True))
+    mean = np.average(energies, axis=-1, weights=weights)
+    return result, sampler.plan, {"min_energy": energies.min(axis=-1), "mean_energy": mean}
 
 
 def _streamed(job: _Job) -> tuple[Any, Plan, dict[str, Any]]:
@@ -116,6 +130,8 @@ def sample(options: Namespace) -> None:
             io.check_result_path(options.output, overwrite=options.force)
     elif options.force:
         options.parser.error("a store is resumed, never replaced; delete it in place of --force")
+    else:
+        refuse_unused(options, ["weighted"], "needs -o NAME.npz or .csv; a store holds no weights")
     job = _Job(options)
     result, chosen, energies = (_streamed if streams else _in_memory)(job)
     if options.json:

@@ -1,0 +1,251 @@
+"""Samplers, or anyone's samples, against the exact law."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dfgpu import io, jobs
+from dfgpu.analysis import comparison_figure
+from dfgpu.analysis.drawing import save_figure
+from dfgpu.analysis.hastings import HASTINGS, Hastings
+from dfgpu.analysis.race import Draw, Outcome, Race, Row, averaged
+from dfgpu.analysis.scores import ExactLaw
+from dfgpu.backend import Backend, derive_key, get_backend
+from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
+from dfgpu.io.printing import text_table
+from dfgpu.io.results import on_host
+from dfgpu.io.samples import _in_model_order, sampleset_states
+from dfgpu.methods.planner import solve
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Result
+from dfgpu.methods.sampler import Progress, quiet
+from dfgpu.models import Ising, QuadraticModel
+from dfgpu.models.inputs import real_number
+
+_PRIORS = ("uniform", "mean-field", "belief-propagation", "local-boltzmann")
+SAMPLERS: dict[str, dict[str, str]] = {
+    **{method: {"method": method} for method in ("growth", "metropolis", "mps", "annealed")},
+    **{prior: {"method": "importance", "prior": prior} for prior in _PRIORS},
+    "neural": {"method": "neural"},
+}
+FLOOR = "noise floor"
+_FLOOR_RUNS = 10
+# Past this, the Metropolis prior's tables would take most of the experiment's time.
+_MOST_SPINS_UNASKED = 20
+_HEADINGS = {
+    "magnetisation_relative": "m rel",
+    "magnetisation_absolute": "m abs",
+    "correlation_relative": "c rel",
+    "correlation_absolute": "c abs",
+    "total_variation": "TV",
+    "kl": "KL",
+    "negative_pseudo_log_likelihood": "NPLL",
+    "autocorrelation_spins": "tau s",
+    "autocorrelation_energy": "tau E",
+}
+_TITLES = {
+    "equal_samples": "At equal numbers of samples",
+    "equal_time": "At equal time, solve and burn-in included",
+    "at_beta": "Against the exact law at the beta that was given",
+    "at_effective_beta": "Against the exact law at the effective beta",
+}
+_KEY = """\
+m, c: mean relative and absolute error of magnetisations, and of correlations on the edges.
+TV, KL: of the samples' histogram from the law. NPLL: negative pseudo-log-likelihood a spin.
+tau: autocorrelation time in samples, of spins and of the energy; 1 if they are independent.
+noise floor: as many independent exact samples, averaged over many runs."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """`tables` holds rows of scores by section, and `findings` what they come to, in sentences.
+
+    The experiment fills `curves`, each sampler's errors at several counts, and `skipped`, the
+    reason for each sampler left out. Scoring samples fills `effective_beta` and its error.
+    """
+
+    beta: float
+    tables: dict[str, list[Row]]
+    findings: list[str]
+    _draw: Callable[["Comparison"], Any]
+    curves: dict[str, list[Row]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    effective_beta: float | None = None
+    effective_beta_error: float | None = None
+
+    def figure(self) -> Any:
+        """A Matplotlib figure."""
+        return self._draw(self)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the figure."""
+        save_figure(self.figure(), path, overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        parts = []
+        for section, rows in self.tables.items():
+            headed = [{_HEADINGS.get(name, name): v for name, v in row.items()} for row in rows]
+            parts += [f"{_TITLES[section]}\n{text_table(headed, digits=3)}"] if rows else []
+        left_out = [f"Left out: {name}: {reason}." for name, reason in self.skipped.items()]
+        return "\n\n".join([*parts, "\n".join([*self.findings, *left_out]), _KEY])
+
+
+def _floor(law: ExactLaw, count: int, seed: int) -> Row:
+    runs = max(min(_FLOOR_RUNS, 10**8 // (count * law.model.num_variables)), 2)
+    seeds = [derive_key(seed, FLOOR, run) for run in range(runs)]
+    return averaged([law.score(law.sampler.sample(count, seed=one).states) for one in seeds])
+
+
+def _score_samples(law: ExactLaw, spins: np.ndarray, seed: int, progress: Progress) -> Comparison:
+    count, energies = len(spins), law.model.energies(spins)
+    fitted, error = law.effective_beta(energies)
+    laws, tables = {"at_beta": law}, {}
+    if math.isfinite(fitted):
+        laws["at_effective_beta"] = ExactLaw(law.model, fitted, law.backend)
+        finding = f"The effective beta is {fitted:.4g} +- {error:.2g}."
+    elif math.isnan(fitted):
+        finding = "Every state has the same energy, so no beta can be fitted."
+    else:
+        end = "lowest" if fitted > 0 else "highest"
+        finding = f"Every sample has the {end} energy there is: the effective beta is {fitted}."
+    for section, one in laws.items():
+        scores = {"given samples": one.score(spins), FLOOR: _floor(one, count, seed)}
+        tables[section] = [{"sampler": k, "samples": count} | row for k, row in scores.items()]
+        progress("scoring", 1 / len(laws))
+    draw = functools.partial(comparison_figure.of_samples, [*laws.values()], spins, energies, seed)
+    return Comparison(law.beta, tables, [finding], draw, {}, {}, fitted, error)
+
+
+def _prepare(law: ExactLaw, settings: dict[str, Any]) -> Draw:
+    sampler = solve(law.model, beta=law.beta, backend=law.backend, **settings)
+    return lambda count, seed: (sampler.sample(count, seed=seed).states, 1)
+
+
+def _findings(outcomes: dict[str, Outcome]) -> list[str]:
+    """Metropolis-Hastings against the first sampler: the best of many noisy rows would flatter."""
+    first, findings = next(iter(outcomes)), []
+    for setting in ("equal_samples", "equal_time") if first != HASTINGS else ():
+        ours, theirs = (getattr(outcomes[name], setting) for name in (first, HASTINGS))
+        opening = f"At {setting.replace('_', ' ')},"
+        if ours and theirs:
+            ratios = [
+                f"{theirs[key] / ours[key]:.3g} in {name}s"
+                for name in ("magnetisation", "correlation")
+                if ours[key := f"{name}_absolute"] > 0
+            ]
+            if ratios:
+                ratio = f"the absolute error of {HASTINGS} over that of {first}"
+                findings.append(f"{opening} {ratio} is {' and '.join(ratios)}.")
+        elif ours or theirs:
+            winner, loser = (first, HASTINGS) if ours else (HASTINGS, first)
+            findings.append(f"{opening} {winner} beats {loser}, which has no samples yet.")
+    for name, outcome in outcomes.items():
+        if outcome.equal_time is None:
+            needed = min(row["seconds"] for row in outcome.curve)
+            findings.append(f"Not ready in time: {name} needs about {needed:.2g} s.")
+    return findings
+
+
+def _experiment(
+    race: Race, samplers: Sequence[str] | None, hastings: Hastings, progress: Progress
+) -> Comparison:
+    law, outcomes, skipped = race.law, {}, {}
+    if samplers is None:
+        samplers = [name for name in SAMPLERS if name != "neural"]
+        if law.model.num_variables > _MOST_SPINS_UNASKED:
+            samplers.remove("metropolis")
+            skipped["DF metropolis"] = f"past {_MOST_SPINS_UNASKED} spins, it runs only if named"
+    for name in samplers:
+        try:
+            prepare = functools.partial(_prepare, law, SAMPLERS[name])
+            outcomes[f"DF {name}"] = race.run(f"DF {name}", prepare)
+        except DfgpuError as refusal:
+            skipped[f"DF {name}"] = str(refusal)
+        progress("comparing", 1 / (len(samplers) + 1))
+    prepare = functools.partial(hastings.prepare, law.model, law.beta, law.backend)
+    outcomes[HASTINGS] = race.run(HASTINGS, prepare)
+    progress("comparing", 1 / (len(samplers) + 1))
+    floor = {"sampler": FLOOR, "samples": race.n, "seconds": math.nan}
+    floor |= _floor(law, race.n, race.seed)
+    tables = {
+        "equal_samples": [*(outcome.equal_samples for outcome in outcomes.values()), floor],
+        "equal_time": [outcome.equal_time for outcome in outcomes.values() if outcome.equal_time],
+    }
+    counts = [row["samples"] for row in outcomes[HASTINGS][:2] if row]
+    findings = [*_findings(outcomes), *map(hastings.describe, counts)]
+    curves = {name: outcome.curve for name, outcome in outcomes.items()}
+    draw = functools.partial(comparison_figure.of_experiment, race)
+    return Comparison(law.beta, tables, findings, draw, curves, skipped)
+
+
+def _spins_of(model: QuadraticModel, samples: Any) -> np.ndarray:
+    if isinstance(samples, str | os.PathLike):
+        stored = os.path.isdir(samples)
+        samples = jobs.open_samples(samples) if stored else io.read_samples(samples, model)
+    if isinstance(samples, jobs.StoredSamples):
+        samples = samples.result()
+    if isinstance(samples, Result):
+        if samples.log_weights is not None:
+            raise DfgpuError("the rows are weighted; draw them again without weighted=True")
+        samples = _in_model_order(on_host(samples).states, samples.variables, model)
+    elif hasattr(samples, "vartype"):
+        samples = sampleset_states(samples, model)
+    digits = model.digits(samples)
+    if digits.ndim != 2 or not len(digits):
+        raise DfgpuError(f"samples must be one or more rows of one run, not shape {digits.shape}")
+    return np.asarray(digits * 2 - 1)
+
+
+def compare(
+    model: Any,
+    *,
+    beta: float = 1.0,
+    samples: Any = None,
+    n: int = 10_000,
+    seconds: float = 0.2,
+    samplers: Sequence[str] | None = None,
+    repeats: int = 3,
+    chains: int | None = None,
+    burn_in: int | None = None,
+    thin: int = 1,
+    seed: int = 0,
+    backend: str | Backend = "auto",
+    memory: float | str | None = None,
+    progress: Progress = quiet,
+) -> Comparison:
+    """Decision Flow against batched Metropolis-Hastings, at `n` samples and in `seconds`.
+
+    `samplers` names some of `SAMPLERS`; `chains`, `burn_in` and `thin` set up Metropolis-Hastings.
+    Given `samples` (rows of states, a result or a file), it scores those instead and fits their
+    effective beta. The model is an Ising or Qubo that exact sampling can reach.
+    """
+    beta, seed = real_number("beta", beta), whole_number("seed", seed)
+    problem, device = Problem.of(model, beta), get_backend(backend, memory=memory)
+    if problem.batch or not isinstance(model, QuadraticModel) or not model.num_variables:
+        raise DfgpuError("compare needs one Ising or Qubo model, with at least one variable")
+    n, repeats = whole_number("n", n, least=1), whole_number("repeats", repeats, least=1)
+    if (seconds := real_number("seconds", seconds)) <= 0:
+        raise DfgpuError(f"seconds must be above 0, not {seconds}")
+    if samplers is not None:
+        named = [samplers] if isinstance(samplers, str) else samplers
+        samplers = list(dict.fromkeys(one_of("sampler", name, SAMPLERS) for name in named))
+    hastings = Hastings(chains, burn_in, thin)
+    spins = None if samples is None else _spins_of(model, samples)
+    law = _exact_law(model.to_ising(), beta, device)
+    if spins is not None:
+        return _score_samples(law, spins, seed, progress)
+    return _experiment(Race(law, n, seconds, repeats, seed), samplers, hastings, progress)
+
+
+def _exact_law(model: Ising, beta: float, backend: Backend) -> ExactLaw:
+    try:
+        return ExactLaw(model, beta, backend)
+    except TooLargeError as refusal:
+        raise TooLargeError(
+            f"compare needs the exact law, so give it a smaller model of the same kind ({refusal})"
+        ) from None

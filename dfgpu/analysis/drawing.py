@@ -1,0 +1,77 @@
+"""Figures, made without pyplot so that no window opens and no global state changes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dfgpu import io
+from dfgpu.errors import DfgpuError, import_extra
+from dfgpu.io.printing import printable
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+SAMPLED, EXACT, RIVAL = "#0072B2", "#000000", "#D55E00"
+OTHERS = ("#009E73", "#56B4E9", "#CC79A7", "#E69F00", "#999999")
+_FORMATS = (".png", ".svg", ".pdf")
+_MOST_BARS = 60
+
+
+def new_figure(title: str, size: tuple[float, float]) -> Any:
+    module = import_extra("matplotlib.figure", "plot")
+    figure = module.Figure(figsize=size, layout="constrained")
+    lines = "\n".join(map(printable, title.split("\n")))
+    figure.suptitle(lines, wrap=False, **AS_TEXT)
+    return figure
+
+
+# For a user's text, which Matplotlib would otherwise read as mathematics or TeX.
+AS_TEXT = {"parse_math": False, "usetex": False}
+
+
+def dress(axes: Any, title: str, across: str, up: str) -> None:
+    axes.set(xlabel=across, ylabel=up)
+    axes.set_title(title, loc="left", fontsize="medium", fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def legend(axes: Any) -> None:
+    """With headroom for it, so that it covers no data."""
+    axes.margins(y=0.3)
+    axes.legend(frameon=False, fontsize="small", loc="upper right")
+
+
+def bin_edges(values: np.ndarray) -> np.ndarray:
+    """Where values lie on a grid, each bin holds equally many of its points, or bars would beat."""
+    low, high = float(values.min()), float(values.max())
+    rounding = 1e-9 * max(abs(low), abs(high))
+    if high - low <= rounding:
+        return low + np.array([-0.5, 0.5]) * max(1e-3 * abs(low), 0.1)
+    gaps = np.diff(np.unique(values))
+    gaps = gaps[gaps > rounding]
+    bars = min(_MOST_BARS, max(int(2 * values.size**0.5), 5))
+    step = float(gaps.min(initial=high - low))
+    if step < (high - low) / 1e4 or not np.allclose(gaps / step, np.rint(gaps / step), atol=1e-4):
+        return np.linspace(low, high, bars + 1)
+    points = round((high - low) / step) + 1
+    each = -(-points // bars)
+    return np.asarray(low + step * (each * np.arange(-(-points // each) + 1) - 0.5))
+
+
+def shares(values: np.ndarray, edges: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    counts = np.histogram(values, edges, weights=weights)[0]
+    return np.asarray(counts / counts.sum())
+
+
+def check_figure_path(path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Refuse now what `save_figure` would refuse after the work."""
+    if Path(path).suffix.lower() not in _FORMATS:
+        raise DfgpuError(f"the figure {os.fspath(path)!r} must end in {', '.join(_FORMATS)}")
+    io.check_writable(path, overwrite=overwrite)
+    import_extra("matplotlib", "plot")
+
+
+def save_figure(figure: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    check_figure_path(path, overwrite=overwrite)
+    with io.whole_or_nothing(path, overwrite=overwrite) as file:
+        figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=130)

@@ -1,0 +1,132 @@
+"""What a figure needs from a result or a store, and the exact values to set beside it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dfgpu.analysis.drawing import bin_edges, shares
+from dfgpu.backend import Backend
+from dfgpu.errors import DfgpuError, TooLargeError
+from dfgpu.io.results import on_host
+from dfgpu.methods import planner
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Result
+
+# Of a store's samples, only about so many bytes are read.
+_READ = 1 << 25
+# A figure is not worth a longer solve than this, in floating-point operations.
+_MOST_WORK = 2e11
+_CHECKED_ROWS = 16
+_STORED_BINS_A_BAR = 16
+
+
+class Moments(NamedTuple):
+    """For each member: the mean and the specific heat of the energy, and each variable's mean."""
+
+    mean_energy: np.ndarray
+    specific_heat: np.ndarray
+    means: np.ndarray
+
+
+@dataclass(frozen=True)
+class Run:
+    """Every array has the batch axis. `states` and `energies` are None if none were kept.
+
+    `weights` sum to 1 for each member, and are None for unweighted rows.
+    """
+
+    source: Any
+    betas: np.ndarray
+    moments: Moments
+    states: np.ndarray | None = None
+    energies: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    def field(self, name: str) -> np.ndarray:
+        return np.broadcast_to(getattr(self.source, name), self.betas.shape)
+
+    def weights_of(self, member: int) -> np.ndarray | None:
+        return None if self.weights is None else self.weights[member]
+
+    def histogram(self, member: int) -> tuple[np.ndarray, np.ndarray]:
+        """The share of samples in each bin of energy, and the bins' edges."""
+        if self.energies is not None:
+            edges = bin_edges(self.energies[member])
+            return shares(self.energies[member], edges, self.weights_of(member)), edges
+        kept = self.source.energy
+        counts, edges = (np.atleast_2d(part)[member] for part in (kept.counts, kept.edges))
+        used = np.flatnonzero(counts)
+        wide = (
+            _STORED_BINS_A_BAR if len(used) > (used[-1] - used[0]) / 4 else _STORED_BINS_A_BAR // 4
+        )
+        starts = np.arange(used[0], used[-1] + 1, wide)
+        bars = np.add.reduceat(counts, starts) / counts.sum()
+        return bars, edges[used[0]] + wide * (edges[1] - edges[0]) * np.arange(len(starts) + 1)
+
+
+def _of_result(result: Result) -> Run:
+    result = on_host(result)
+    energies = np.atleast_2d(result.energies)
+    states = result.states.reshape(*energies.shape, len(result.variables))
+    betas, weights = np.broadcast_to(result.beta, len(energies)), None
+    if result.log_weights is None:
+        means = states.mean(axis=1)
+    else:
+        logs = np.atleast_2d(result.log_weights)
+        weights = np.exp(logs - logs.max(axis=1, keepdims=True))
+        weights /= weights.sum(axis=1, keepdims=True)
+        means = np.einsum("br,brv->bv", weights, states)
+    mean = np.average(energies, axis=1, weights=weights)
+    variance = np.average((energies - mean[:, None]) ** 2, axis=1, weights=weights)
+    return Run(result, betas, Moments(mean, betas**2 * variance, means), states, energies, weights)
+
+
+def summarised(source: Any) -> Run:
+    """From a result, or from a store, whose kept statistics cover the rows that are not read."""
+    if not len(source) or not source.variables:
+        raise DfgpuError("the run has no samples, or no variables, so there is nothing to draw")
+    if isinstance(source, Result):
+        return _of_result(source)
+    mean, means = np.atleast_1d(source.mean_energy), np.atleast_2d(source.means)
+    betas = np.broadcast_to(source.beta, len(mean))
+    moments = Moments(mean, betas**2 * source.energy.variance, means)
+    if source.settings["statistics_only"]:
+        return Run(source, betas, moments)
+    first = _of_result(source.result(0, min(len(source), _READ // (means.size + 8) + 1)))
+    return Run(source, betas, moments, first.states, first.energies, first.weights)
+
+
+def problem_of(run: Run, model: Any, evidence: Any) -> Problem:
+    """The run's problem, once its first rows are seen to have the model's energies."""
+    problem = Problem.of(model, run.betas, evidence)
+    matches = problem.model.variables == tuple(run.source.variables)
+    matches &= problem.members == len(run.betas)
+    if matches and run.states is not None and run.energies is not None:
+        for member, (states, energies) in enumerate(zip(run.states, run.energies, strict=True)):
+            found = problem.models[member % len(problem.models)].energies(states[:_CHECKED_ROWS])
+            matches &= np.allclose(found, energies[:_CHECKED_ROWS], rtol=1e-6, atol=1e-9)
+    if not matches:
+        raise DfgpuError(
+            "the model's variables or energies differ from the run's; "
+            "give the model that was sampled, under the same convention"
+        )
+    return problem
+
+
+def exact_moments(run: Run, problem: Problem, backend: Backend) -> Moments | None:
+    """None where exact sampling is out of reach, or would take long."""
+    try:
+        plan = planner.choose(problem, "growth", backend, {})
+    except TooLargeError:
+        return None
+    if plan.work > _MOST_WORK:
+        return None
+    sampler: Any = planner.solve_planned(problem, plan, backend)
+    if run.source.exact and not np.allclose(sampler.log_z, run.field("log_z"), rtol=1e-7):
+        raise DfgpuError(
+            "the model's ln Z differs from the run's; give the evidence that it was sampled under"
+        )
+    marginals = sampler.marginals()
+    means = marginals @ problem.model.values(np.arange(marginals.shape[-1], dtype=np.float64))
+    return Moments(sampler.mean_energy(), sampler.specific_heat(), means)
