@@ -8,7 +8,7 @@ from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.methods.corrected import Target, settle
 from dfgpu.methods.mps import costs
 from dfgpu.methods.mps.cells import Grid
-from dfgpu.methods.mps.effort import attempts
+from dfgpu.methods.mps.effort import Search
 from dfgpu.methods.mps.recognition import recognise
 from dfgpu.methods.problem import Problem
 from dfgpu.methods.records import Plan
@@ -41,7 +41,8 @@ def plan(
     if lattice is None:
         raise DfgpuError(
             "method 'mps' needs a square lattice, and this model's edges show none; for one with "
-            "holes or missing bonds, label its sites row by row or as (row, column); for any "
+            "holes or missing bonds, label its sites as (row, column), or row by row and give "
+            "shape; for any "
             "other graph, use method 'annealed'"
         )
     if chi is not None and max_chi is not None:
@@ -55,7 +56,8 @@ def plan(
     memory = costs.peak_memory(backend, grid, sizes[0], members)
     job = f"method 'mps' on a {lattice.shape[0]} x {lattice.shape[1]} lattice at chi = {sizes[0]}"
     backend.require(memory, job, "use a smaller chi or batch, or method 'annealed'")
-    while not backend.fits(costs.peak_memory(backend, grid, sizes[-1], members)) and sizes[1:]:
+    # A failed attempt is still held while the next is made.
+    while sizes[1:] and not backend.fits(2 * costs.peak_memory(backend, grid, sizes[-1], members)):
         sizes.pop()
     details = {
         "shape": list(lattice.shape),
@@ -69,6 +71,6 @@ def plan(
 
 def solve(problem: Problem, plan: Plan, backend: Backend, progress: Progress) -> Sampler:
     target, (grid, sizes, check) = Target(problem, backend, "mps"), plan.route
-    efforts = attempts(target, grid, sizes, check, progress)
+    efforts = Search(target, grid, sizes, check, progress)
     way_out = "raise max_chi, use a smaller beta, or use method 'annealed'"
     return settle(target, plan, efforts, progress, way_out=way_out, check=check)
