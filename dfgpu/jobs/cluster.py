@@ -38,14 +38,18 @@ def environments_for(workers: Any, devices: Any, backend: Any) -> list[dict[str,
 
 
 class _Workers:
-    """`dask worker` processes. Unlike Dask's own spawning, this does not import the caller's
-    script again, and leaves Ctrl-C to the caller. They exit by themselves if it is killed."""
+    """Worker processes. Unlike Dask's own spawning, this does not import the caller's script
+    again or change its environment, and it leaves Ctrl-C to the caller."""
 
     def __init__(self, address: str, environments: list[dict[str, str]], folder: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", "distributed.cli.dask_worker", address]
-        self._command += ["--host", LOOPBACK, "--dashboard-address", f"{LOOPBACK}:0"]
-        self._command += ["--no-dashboard", "--no-nanny", "--nthreads", "1", "--memory-limit", "0"]
-        self._command += ["--death-timeout", "20", "--local-directory", str(folder)]
+        self._command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "dfgpu.jobs.local_worker",
+            address,
+            str(folder),
+        ]
         self._environments, self._log = environments, folder / "workers.log"
         self._restarts = _RESTARTS_PER_WORKER * len(environments)
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -60,7 +64,7 @@ class _Workers:
             return subprocess.Popen(
                 self._command,
                 env={**os.environ, **shared, **environment},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -71,6 +75,7 @@ class _Workers:
             if number == len(self.processes):
                 self.processes.append(self._start(environment))
             elif self.processes[number].poll() is not None:
+                self.processes[number].communicate()
                 self._restarts -= 1
                 if self._restarts < 0:
                     raise self.failure("keep dying")
@@ -84,9 +89,8 @@ class _Workers:
     def stop(self) -> None:
         # They hold nothing worth saving, and a gentler stop would wait for the running task.
         for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.wait()
+            with process:
+                process.kill()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dfgpu.backend import Backend, derive_key
-from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
+from dfgpu.errors import DfgpuError, one_of, whole_number
 from dfgpu.io import load, model_to_arrays
 from dfgpu.io.source import PathLike
 from dfgpu.jobs.distributions import Running
@@ -22,6 +22,7 @@ from dfgpu.jobs.writer import Writer, digest, plain, stage, writing
 from dfgpu.jobs.zarr_files import DONE, Chunked, encoded, for_reading
 from dfgpu.methods.planner import METHODS, choose, solve_planned
 from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Plan
 from dfgpu.methods.sampler import Progress, Sampler, quiet
 from dfgpu.models import Model
 from dfgpu.models.inputs import real_array, within_limit
@@ -43,14 +44,14 @@ def _checked(label: Hashable, model: Any) -> Model:
 
 def _sources(
     models: Any, realisations: Any, seed: int, convention: str | None
-) -> tuple[Sequence[Hashable], Callable[[int], Model], Model]:
-    """The labels, the model at each position, and a model as large as any that is known."""
+) -> tuple[Sequence[Hashable], Callable[[int], Model], int]:
+    """The labels, the model at each position, and the position of the largest that is known."""
     if callable(models) != (realisations is not None):
         raise DfgpuError("realisations goes with a function, called as models(seed=k); give both")
     if callable(models):
         seeds = range(seed, seed + whole_number("realisations", realisations, least=1, most=2**62))
         make = functools.lru_cache(2)(lambda k: _checked(seeds[k], models(seed=seeds[k])))
-        return seeds, make, make(0)
+        return seeds, make, 0
     if isinstance(models, Mapping):
         labels, given = list(models), list(models.values())
     else:
@@ -65,7 +66,11 @@ def _sources(
         load(one, convention) if isinstance(one, str | os.PathLike) else _checked(label, one)
         for label, one in zip(labels, given, strict=True)
     ]
-    return labels, loaded.__getitem__, max(loaded, key=lambda model: len(model.edges))
+    return labels, loaded.__getitem__, int(np.argmax([len(model.edges) for model in loaded]))
+
+
+def _named(cell: Cell, error: DfgpuError) -> DfgpuError:
+    return type(error)(f"model {cell[0]!r} at beta {cell[2]:g}: {error}")
 
 
 def _fingerprint(model: Model) -> float:
@@ -110,16 +115,22 @@ class _Solver:
     backend: Backend
     progress: Progress
 
-    def cells_per_task(self, model: Model, beta: float) -> int:
+    def _plan_alone(self, cell: Cell) -> Plan:
+        try:
+            return choose(Problem.of(*cell[1:]), self.method, self.backend, self.options)
+        except DfgpuError as error:
+            raise _named(cell, error) from None
+
+    def cells_per_task(self, cell: Cell) -> int:
         """Enough to fill a batch, and few enough to take about a second."""
-        plan = choose(Problem.of(model, beta), self.method, self.backend, self.options)
+        plan, model = self._plan_alone(cell), cell[1]
         work = plan.work + _FLOPS_PER_SPIN_DRAWN * (self.n + 100) * (model.num_variables + 1)
         cells = min((self.backend.piece << 17) / work, _MOST_CELLS_PER_TASK if plan.exact else 16)
         return 1 << int(math.log2(max(cells, 1)))
 
     def _batch(self, cells: Sequence[Cell], method: str, seed: int) -> np.ndarray:
         """Cells on one graph, together if they fit."""
-        labels, models, betas = zip(*cells, strict=True)
+        _, models, betas = zip(*cells, strict=True)
         one_model = all(model is models[0] for model in models)
         problem = Problem.of(models[0] if one_model else models, betas)
         try:
@@ -128,8 +139,7 @@ class _Solver:
             found = _measure(sampler, self.n, seed)
         except DfgpuError as error:
             if len(cells) == 1:
-                kind = TooLargeError if isinstance(error, TooLargeError) else DfgpuError
-                raise kind(f"model {labels[0]!r} at beta {betas[0]:g}: {error}") from None
+                raise _named(cells[0], error) from None
         else:
             found |= {"model": np.nan, "variables": problem.model.num_variables}
             found |= {"method": METHODS.index(plan.method), "exact": plan.exact}
@@ -149,10 +159,8 @@ class _Solver:
             graphs.setdefault(first, []).append(place)
         table = np.empty((len(_FIELDS), len(cells)))
         for first, places in graphs.items():
-            method = self.method
-            if method == "auto":
-                # For one cell, since a batch's size must never be what makes it inexact.
-                method = choose(Problem.of(*cells[first][1:]), method, self.backend, {}).method
+            # Planned for one cell, since a batch's size must never be what makes it inexact.
+            method = self._plan_alone(cells[first]).method
             seed = derive_key(self.seed, "sweep", number, first)
             table[:, places] = self._batch([cells[k] for k in places], method, seed)
         return lambda: (number, table)
@@ -283,8 +291,8 @@ def sweep(
             where = {"workers": workers, "devices": devices, "scheduler": scheduler}
             pool = stack.enter_context(open_pool(prepare, backend, memory, quiet, **where))
             if not (writer and writer.header):
-                sizing = functools.partial(_Solver.cells_per_task, model=largest, beta=betas.max())
-                cells.size = pool.ask(sizing)
+                cell = (labels[largest], model_at(largest), betas.max())
+                cells.size = pool.ask(functools.partial(_Solver.cells_per_task, cell=cell))
             if writer:
                 cells.begin(writer)
             pool.run(_Solver.run, cells.tasks(), accept)

@@ -1,0 +1,253 @@
+"""Real processes: clusters, kills, Ctrl-C and a full disk. Everything listens on loopback only."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import dfgpu
+from dfgpu import DfgpuError, open_samples, stream
+from dfgpu.backend import gpus
+from dfgpu.jobs.cluster import environments_for
+from tests.test_stream import GLASS, assert_same_rows, data
+from tests.test_sweep import BETAS, GLASSES
+
+distributed = pytest.importorskip("distributed")
+ENDLESS, CHUNK, PATIENCE = 10**9, 500, 120
+LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return found
+
+
+@contextlib.contextmanager
+def running(*words, quiet=False, **options):
+    """A Python process, killed at the end with whatever it has started."""
+    errors = subprocess.DEVNULL if quiet else subprocess.PIPE
+    process = psutil.Popen(
+        [sys.executable, *map(str, words)],
+        stdout=errors,
+        stderr=errors,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                kill(process, *process.children(recursive=True))
+
+
+def kill(*processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def marks(path):
+    return {file.name: file.stat().st_ino for file in path.glob("progress/done/c.*")}
+
+
+def assert_resumes(path, **where):
+    """It goes on from where it stopped, to the bytes that one unbroken process writes."""
+    before = marks(path)
+    n = CHUNK * (max(int(name.split(".")[-1]) for name in before) + 3)
+    assert_same_rows(stream(GLASS, n, path, **where), dfgpu.sample(GLASS, n))
+    alone = stream(GLASS, n, path.with_name("alone.zarr"), chunk_size=CHUNK)
+    assert before.items() <= marks(path).items() and data(path) == data(alone.path)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.zarr"
+
+
+@pytest.fixture
+def job(tmp_path, path):
+    dfgpu.save(GLASS, tmp_path / "glass.npz")
+    words = ["sample", tmp_path / "glass.npz", "-n", ENDLESS, "--chunk-size", CHUNK, "-o", path]
+    return lambda *more, **options: running("-m", "dfgpu", *words, *more, **options)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """`dask scheduler`, and two of `dask worker` under nannies."""
+    folder = tmp_path_factory.mktemp("cluster")
+    file = folder / "scheduler.json"
+    common = [*LOOPBACK, "--scheduler-file", file]
+    workers = ["--nworkers", 2, "--nthreads", 1, "--local-directory", folder]
+    with (
+        running("-m", "dask", "scheduler", "--port", 0, *common, quiet=True),
+        running("-m", "dask", "worker", *workers, *common, quiet=True),
+    ):
+        wait_until(lambda: file.exists() and file.read_text().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        with distributed.Client(address, set_as_default=False) as client:
+            client.wait_for_workers(2, PATIENCE)
+            yield client
+
+
+def kill_at_random_moments(job, path, times):
+    moments = random.Random(0)
+    for _ in range(times):
+        before = marks(path)
+        with job() as process:
+            wait_until(lambda: len(marks(path)) > len(before))  # noqa: B023
+            time.sleep(moments.uniform(0, 0.05))
+            process.kill()
+        assert before.items() <= marks(path).items()
+        with pytest.raises(DfgpuError, match="unfinished"):
+            open_samples(path)
+
+
+def test_a_killed_job_resumes_to_the_same_store(job, path):
+    kill_at_random_moments(job, path, 3)
+    part = open_samples(path, partial=True)
+    assert_same_rows(part, dfgpu.sample(GLASS, len(part)))
+    assert_resumes(path)
+
+
+def test_a_job_killed_on_a_cluster_resumes_to_the_same_store(job, path, cluster):
+    address = cluster.scheduler.address
+    kill_at_random_moments(lambda: job("--scheduler", address), path, 2)
+    assert_resumes(path, scheduler=address)
+
+
+def test_each_worker_solves_once_and_forgets_afterwards(path, cluster):
+    def count_solves():
+        from dfgpu.jobs import solver
+
+        solve, solver.solves = solver.solve_planned, []
+        solver.solve_planned = lambda *args: solver.solves.append(1) or solve(*args)
+
+    def kept():
+        from dfgpu.jobs import pools
+
+        return set(pools._kept)
+
+    cluster.run(count_solves)
+    before = cluster.run(kept)
+    stream(GLASS, 20 * CHUNK, path, chunk_size=CHUNK, scheduler=cluster)
+    solves = cluster.run(lambda: len(sys.modules["dfgpu.jobs.solver"].solves))
+    assert list(solves.values()) == [1, 1]
+    assert all(jobs <= before[worker] for worker, jobs in cluster.run(kept).items())
+
+
+def test_inexact_streams_sweeps_and_refusals_are_the_same_on_a_cluster(tmp_path, cluster):
+    options = {"method": "importance", "beta": 0.5, "chunk_size": 1}
+    n = 3 * dfgpu.solve(GLASS, beta=0.5, method="importance").block
+    stream(GLASS, n, tmp_path / "here.zarr", **options)
+    stream(GLASS, n, tmp_path / "there.zarr", scheduler=cluster, **options)
+    assert data(tmp_path / "there.zarr") == data(tmp_path / "here.zarr")
+    here, there = (
+        dfgpu.sweep(GLASSES, BETAS, realisations=3, scheduler=s) for s in (None, cluster)
+    )
+    assert there.table() == here.table()
+    with pytest.raises(dfgpu.TooLargeError, match="2\\^60 states"):
+        stream(dfgpu.chain(60), 5, tmp_path / "no.zarr", method="metropolis", scheduler=cluster)
+    assert not (tmp_path / "no.zarr").exists()
+
+
+def test_a_killed_worker_changes_nothing(path, cluster):
+    victims = [psutil.Process(min(cluster.run(os.getpid).values()))]
+
+    def kill_one(task, share):
+        if victims and len(marks(path)) > 5:
+            victims.pop().kill()
+
+    stream(GLASS, 25 * CHUNK, path, chunk_size=CHUNK, scheduler=cluster, progress=kill_one)
+    assert not victims
+    assert_resumes(path)
+
+
+def test_local_workers_stay_on_loopback_and_end_with_the_job(job, path):
+    with job("--workers", 2) as process:
+        wait_until(lambda: marks(path))
+        workers = process.children()
+        sockets = [
+            s for p in (process, *workers) for s in p.net_connections() if s.status == "LISTEN"
+        ]
+        os.killpg(process.pid, signal.SIGINT)
+        _, message = process.communicate(timeout=PATIENCE)
+    assert len(workers) == 2 and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+    assert process.returncode == 130 and all(map(gone, workers))
+    assert "same command to resume" in " ".join(message.split()) and "Traceback" not in message
+
+    before = marks(path)
+    with job("--workers", 2) as process:
+        wait_until(lambda: len(marks(path)) > len(before))
+        workers = process.children()
+        try:
+            workers[0].kill()
+            wait_until(lambda: len(marks(path)) > len(before) + 8)
+            workers += process.children()
+            process.kill()
+            wait_until(lambda: all(map(gone, workers)))
+        finally:
+            kill(*workers)
+    assert_resumes(path)
+
+
+def test_ctrl_c_keeps_the_finished_chunks_and_a_live_run_is_refused(job, path):
+    with job() as process:
+        wait_until(lambda: marks(path))
+        with pytest.raises(DfgpuError, match="another run is writing"):
+            stream(GLASS, ENDLESS, path)
+        process.send_signal(signal.SIGINT)
+        _, message = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 130 and "Traceback" not in message
+    assert f"{len(marks(path)) * CHUNK:,} of {ENDLESS:,} samples are saved" in " ".join(
+        message.split()
+    )
+    assert_resumes(path)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(task, share):
+        if len(marks(path)) == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+
+    with pytest.raises(DfgpuError, match="cannot write.*free some space.*1,500 of 1,000,000,000"):
+        try:
+            stream(GLASS, ENDLESS, path, chunk_size=CHUNK, progress=fill_the_disk)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same_rows(open_samples(path, partial=True), dfgpu.sample(GLASS, 1500))
+    assert_resumes(path)
+
+
+def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    for devices, expected in [("all", "467"), ("2, 0", "74"), ([1], "6"), (0, "4")]:
+        found = environments_for(None, devices, "auto")
+        assert "".join(worker["CUDA_VISIBLE_DEVICES"] for worker in found) == expected
+        assert {worker["DFGPU_BACKEND"] for worker in found} == {"cupy"}
+    for devices in ("3", "0,0", "first", []):
+        with pytest.raises(DfgpuError, match="device"):
+            environments_for(None, devices, "auto")
