@@ -61,10 +61,9 @@ def model_from_arrays(arrays: Mapping[str, Any]) -> Model:
             )
         kind, offset = _KINDS[header["kind"]], header["offset"]
         labels = labels_from_json(stored("labels").tobytes().decode())
-        model: Model
         if kind in (Ising, Qubo):
             numbers = map(stored, ["linear", "edges", "couplings"])
-            model = kind.from_edges(*numbers, offset, variables=labels)
+            model: Model = kind.from_edges(*numbers, offset, variables=labels)
         else:
             sizes = stored("sizes").tolist()
             scopes = [s.tolist() for s in _cut(stored("scopes"), stored("arities").tolist())]

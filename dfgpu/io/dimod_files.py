@@ -3,6 +3,9 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from dfgpu.errors import DfgpuError, import_extra
 from dfgpu.io.edge_labels import check_variable_count
@@ -45,12 +48,31 @@ def read_bqm(path: Path, convention: str | None) -> QuadraticModel:
     dimod = import_extra("dimod", "dimod")
     with decoding("a dimod .bqm file"), open(path, "rb") as stream:
         header = dimod.serialization.fileview.read_header(stream, b"DIMODBQM").data
-        check_variable_count(header["shape"][0])
-        within_limit("edges", header["shape"][1], MAX_EDGES)
+        _check_neighbours(stream, header)
         stream.seek(0)
         bqm = dimod.BinaryQuadraticModel.from_file(stream)
     model: QuadraticModel = conversion.convert(bqm, convention=convention)
     return model
+
+
+def _check_neighbours(stream: BinaryIO, header: dict[str, Any]) -> None:
+    """dimod's reader crashes the process on an index out of range, so they are checked first."""
+    count, pairs = header["shape"]
+    check_variable_count(count)
+    within_limit("edges", pairs, MAX_EDGES)
+    bias, start, neighbour = (np.dtype(header[key]) for key in ("dtype", "ntype", "itype"))
+    if bias.kind != "f" or {start.kind, neighbour.kind} - {"i", "u"} or min(count, pairs) < 0:
+        raise ValueError("its header is wrong")
+    body = stream.read()
+    linear = np.frombuffer(body, [("start", start), ("", bias)], count, bias.itemsize)
+    entry = [("end", neighbour), ("", bias)]
+    ends = np.frombuffer(body, entry, 2 * pairs, bias.itemsize + linear.nbytes)["end"]
+    bounds = np.append(linear["start"].astype(np.int64), 2 * pairs)
+    if bounds[0] != 0 or np.any(bounds[1:] < bounds[:-1]) or np.any((ends < 0) | (ends >= count)):
+        raise ValueError("an index is out of range")
+    rows, ends = np.repeat(np.arange(count), np.diff(bounds)), ends.astype(np.int64)
+    if np.any(rows == ends) or np.any(np.sort(ends * count + rows) != rows * count + ends):
+        raise ValueError("its lists of neighbours disagree")
 
 
 def write_bqm(model: QuadraticModel, path: Path) -> None:

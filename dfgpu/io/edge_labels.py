@@ -42,42 +42,42 @@ def names_only(table: Table) -> bool:
     return stated(table.notes, "labels", "text") is not None
 
 
-def distinct_labels(
-    table: Table, start: int, ends: np.ndarray
+def numbered_labels(ends: np.ndarray) -> tuple[list[Hashable], np.ndarray]:
+    """The distinct integers in `ends` (m, 2), ascending, and `ends` as positions among them."""
+    if ends.size and ends.min() >= 0 and ends.max() < 4 * ends.size:
+        present = np.bincount(ends.ravel()) > 0
+        return [*np.flatnonzero(present).tolist()], (np.cumsum(present) - 1)[ends]
+    numbers, columns = np.unique(ends, return_inverse=True)
+    return numbers.tolist(), columns.reshape(-1, 2)
+
+
+def named_labels(
+    table: Table, start: int, spellings: list[str], ends: np.ndarray
 ) -> tuple[list[Hashable], np.ndarray]:
-    """The labels in `ends` (m, 2), integers ascending or names as they come, and their columns."""
-    if ends.dtype != object:
-        if ends.size and ends.min() >= 0 and ends.max() < 4 * ends.size:
-            present = np.bincount(ends.ravel()) > 0
-            return [*np.flatnonzero(present).tolist()], (np.cumsum(present) - 1)[ends]
-        numbers, columns = np.unique(ends, return_inverse=True)
-        return numbers.tolist(), columns.reshape(-1, 2)
-    # One pass over the cells gives each the position at which its spelling first came.
-    seen: dict[str, int] = {}
-    firsts = np.fromiter(map(seen.setdefault, ends.ravel(), range(ends.size)), np.int64, ends.size)
-    places = np.fromiter(seen.values(), np.int64, len(seen))
-    names = list(map(plain_name, seen))
+    """The same for `ends` that are positions among `spellings`. Names keep their order."""
+
+    def refusal(spelling: int, problem: str) -> DfgpuError:
+        return table.refusal(start + int((ends == spelling).argmax()) // 2, problem)
+
+    names = list(map(plain_name, spellings))
     if "" in names:
-        raise table.refusal(start + places[names.index("")] // 2, "a label is missing; add it")
-    spread = np.empty(ends.size, dtype=np.int64)
-    numeric = [] if names_only(table) else [not s[0].isalpha() and is_number(s) for s in names]
-    if 2 * sum(numeric) > len(names):
+        raise refusal(names.index(""), "a label is missing; add it")
+    numbers = 0 if names_only(table) else sum(not s[0].isalpha() and is_number(s) for s in names)
+    if 2 * numbers > len(names):
         wholes = [whole_label(name) for name in names]
         if None in wholes:
             odd = wholes.index(None)
-            raise table.refusal(
-                start + places[odd] // 2,
+            raise refusal(
+                odd,
                 f"the label {shown(names[odd])} stands among numbers but is no whole number; "
                 "correct it, put # before a title, or add the line '# labels: text'",
             )
-        spread[places] = np.array(wholes)
-        return distinct_labels(table, start, spread[firsts].reshape(-1, 2))
-    if names == list(seen):
-        spread[places] = np.arange(len(names))
-        return [*names], spread[firsts].reshape(-1, 2)
+        return numbered_labels(np.array(wholes)[ends])
+    if names == spellings:
+        return [*names], ends
     column: dict[Hashable, int] = {}
-    spread[places] = [column.setdefault(name, len(column)) for name in names]
-    return list(column), spread[firsts].reshape(-1, 2)
+    columns = np.array([column.setdefault(name, len(column)) for name in names])
+    return list(column), columns[ends]
 
 
 def declared_labels(

@@ -1,6 +1,9 @@
 """Lines of `i j w`: bare edge lists, qbsolv's `.qubo` and dimod's COO."""
 
+import contextlib
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 import numpy as np
@@ -24,7 +27,7 @@ _WEIGHT_NAME = re.compile(
 _EXPECTED = "just three cells, i j w (two labels and a number)"
 
 
-def read_weights(text: str, convention: str | None) -> QuadraticModel:
+def read_weights(text: str, suffix: str, convention: str | None) -> QuadraticModel:
     """The model in an edge list or a matrix."""
     if text.startswith("%%MatrixMarket"):
         raise DfgpuError(
@@ -40,14 +43,15 @@ def read_weights(text: str, convention: str | None) -> QuadraticModel:
         raise DfgpuError(f"it holds no data; expected lines of {_EXPECTED}")
     own = _stated_convention(table, qbsolv)
     offset = notes.stated_offset(table.notes)
-    if not qbsolv and (matrix := matrix_in(table, _weight_column)) is not None:
+    # qbsolv and dimod define their formats: never a matrix, and repeats add up.
+    defined = qbsolv or "vartype" in table.notes or suffix == ".coo"
+    if not defined and (matrix := matrix_in(table, _weight_column)) is not None:
         return conversion.from_matrix(
             conversion.settled_convention(convention, own), *matrix, offset
         )
 
     start, header = _preamble(table)
-    ends, weights = _columns(table, start)
-    found, ends = edge_labels.distinct_labels(table, start, ends)
+    found, ends, weights = _columns(table, start)
     _check_skipped(table, start, header, found)
     convention = conversion.settled_convention(convention, own)
     labels, columns = edge_labels.declared_labels(table, header, found)
@@ -56,9 +60,7 @@ def read_weights(text: str, convention: str | None) -> QuadraticModel:
     if convention == "maxcut" and diagonal.any():
         problem = "a cut has no edge from a vertex to itself; delete it, or use 'plus-j' for fields"
         raise table.refusal(start + int(diagonal.argmax()), problem)
-    # qbsolv and dimod define their repeats: they add up.
-    adds = qbsolv or "vartype" in table.notes
-    kept = entries if adds else _settle_repeats(table, start, entries, len(labels), convention)
+    kept = entries if defined else _settle_repeats(table, start, entries, len(labels), convention)
     if header is not None and header.edges is not None:
         fields = 0 if qbsolv else int(diagonal.sum())
         if header.edges not in (len(weights), len(weights) - fields, len(kept.weights)):
@@ -139,25 +141,37 @@ def _title_with_a_number(table: Table, row: int) -> bool:
     return bool(header) or _weight_column(table.cells(1)) is not None
 
 
-def _columns(table: Table, start: int) -> tuple[np.ndarray, np.ndarray]:
-    """The labels (m, 2), as integers or as text, and the weights."""
+def _columns(table: Table, start: int) -> tuple[list[Hashable], np.ndarray, np.ndarray]:
+    """The distinct labels, each line's two as positions among them (m, 2), and the weights."""
     within_limit("edges", len(table) - start, MAX_EDGES)
     named = [_weight_column(table.cells(row)) for row in range(start)[-2:]]
     weight = next((column for column in named if column is not None), None)
-    if weight in (None, 2) and not edge_labels.names_only(table):
-        for dtype in (np.float64, object):
-            try:
-                rows = table.parsed(slice(start, None), [("ends", "i8", 2), ("w", dtype)])[:, 0]
-            except ValueError:
-                continue
-            return rows["ends"], table.numbers(rows["w"][:, None], start)[:, 0]
+    first = table.cells(start) if start < len(table) else []
+    fields = ["i", "j"]
+    fields.insert(2 if weight is None else weight, "w")
     # pandas and R put row numbers before three named columns.
-    numbered = weight is not None and start < len(table) and len(table.cells(start)) == 4
-    cells = table.block(start, 3 + numbered, _EXPECTED)
-    if numbered and np.any(np.diff(table.numbers(cells[:, :1], start)[:, 0]) != 1):
+    fields = ["row", *fields] if weight is not None and len(first) == 4 else fields
+
+    def dtype(weights: type) -> list[tuple[str, type]]:
+        return [(name, weights if name == "w" else np.int64) for name in fields]
+
+    # NumPy parses integers and plain weights fastest; text is for whatever it turns down.
+    spellings: dict[str, int] = defaultdict(itertools.count().__next__)
+    names = {fields.index(end): spellings.__getitem__ for end in "ij"}
+    quick = [(np.float64, None), (object, None), (np.float64, names)]
+    for kind, converters in quick[2 * edge_labels.names_only(table) :]:
+        with contextlib.suppress(ValueError):
+            rows = table.parsed(slice(start, None), dtype(kind), converters).ravel()
+            break
+    else:
+        rows = table.records(start, dtype(object), _EXPECTED, names)
+    if "row" in fields and np.any(np.diff(rows["row"]) != 1):
         raise table.refusal(start, f"expected {_EXPECTED}; delete the other columns")
-    cells, weight = cells[:, -3:], 2 if weight is None else weight
-    return np.delete(cells, weight, axis=1), table.numbers(cells[:, [weight]], start)[:, 0]
+    weights = table.numbers(rows["w"][:, None], start)[:, 0]
+    ends = np.column_stack([rows["i"], rows["j"]])
+    if spellings:
+        return *edge_labels.named_labels(table, start, list(spellings), ends), weights
+    return *edge_labels.numbered_labels(ends), weights
 
 
 def _check_skipped(table: Table, start: int, header: Header | None, found: list[Hashable]) -> None:

@@ -77,13 +77,17 @@ def _text_sets(text: str, model: Model, suffix: str) -> list[Pairs]:
         raise DfgpuError("it is empty; write 0 for no evidence")
     columns, start = columns_by_text(model.variables), 0
     expected = "two cells, a variable and then its value"
-    while start < len(table) - 1 and not any(
-        is_number(cell) or cell in columns for cell in table.cells(start)[:2]
-    ):
+    while start < len(table) - 1 and not _may_be_evidence(table, start, columns):
         table.check_title(start, expected)
         start += 1
     cells = table.block(start, 2, expected)
     return [zip(cells[:, 0], table.numbers(cells[:, 1:], start)[:, 0].tolist(), strict=True)]
+
+
+def _may_be_evidence(table: Table, row: int, columns: dict[str, int]) -> bool:
+    words = re.split(r"[\s=:,;]+", table.lines[row])
+    parts = [*table.cells(row)[:2], words[0], " ".join(words[:-1])]
+    return any(is_number(part) or part in columns for part in parts)
 
 
 def _uai_sets(lines: list[str], model: Model) -> list[Pairs]:

@@ -69,7 +69,7 @@ def _read(file: Path, convention: str | None) -> Model:
         return dimod_files.read_json(text, convention)
     if suffix == ".uai" or re.match(r"\s*(?:MARKOV|BAYES)\s+\d+\s", text):
         return _of_kind(uai.read_uai(text), convention)
-    return edge_list.read_weights(text, convention)
+    return edge_list.read_weights(text, suffix, convention)
 
 
 def _checked_suffix(file: Path) -> str:

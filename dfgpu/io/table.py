@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from dfgpu.errors import DfgpuError
 
 _BLANK = " \t\xa0\x0c\x1a"
+_NOTHING = _BLANK + ',;"'
 # A spreadsheet's error value opens with # too, but stands where data should be.
 _COMMENT = re.compile(r'[\s",;]*(?:#(?!N/A|[A-Z/0]+[!?])|%|//)(.*)')
 _TRAILING_COMMENT = re.compile(r'"[^"]*"|(?<=[\d.}])(?:[ \t][ \t,;]*(?:#|//)|# ).*')
@@ -47,7 +48,7 @@ def without_comments(text: str) -> tuple[list[str], dict[str, list[str]]]:
         if comment := _COMMENT.match(line):
             lines[k] = ""
             if note := _NOTE.match(comment[1]):
-                notes.setdefault(note[1].lower(), []).append(note[2].rstrip(_BLANK + ',;"'))
+                notes.setdefault(note[1].lower(), []).append(note[2].rstrip(_NOTHING))
         else:
             lines[k] = _TRAILING_COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else "", line)
     return lines, notes
@@ -138,20 +139,22 @@ class Table:
     """The lines that hold something, and where in the file each stood."""
 
     lines: list[str]
-    line_numbers: list[int]
+    line_numbers: np.ndarray
     separator: str | None
     notes: dict[str, list[str]]
 
     @classmethod
     def of(cls, text: str) -> Self:
         lines, notes = without_comments(text)
-        kept = [k for k, line in enumerate(lines, 1) if line.strip(_BLANK + ',;"')]
         # The end of a file is data, where its start may be a title.
-        sample = [lines[k - 1] for k in kept[-9:][::-1]]
-        votes = Counter(_separator_of(line) for line in sample[: (len(kept) + 1) // 2])
+        sample = list(islice((line for line in reversed(lines) if line.strip(_NOTHING)), 17))
+        votes = Counter(map(_separator_of, sample[: (len(sample) + 1) // 2]))
         separator = votes.most_common(1)[0][0] if votes else None
-        padding = _BLANK + (separator or "")
-        lines = [lines[k - 1].lstrip(padding).rstrip(padding + ",;") for k in kept]
+        lines = list(map(str.strip, lines, repeat(f"{_BLANK};{separator or ''}")))
+        if '""' in text:
+            lines = [line if line.strip(_NOTHING) else "" for line in lines]
+        kept = 1 + np.flatnonzero(np.fromiter(map(bool, lines), bool, len(lines)))
+        lines = list(filter(None, lines))
         if separator is None and "\t" in text and " " in text:
             lines = [_quote_spaced_names(s) if " " in s and "\t" in s else s for s in lines]
         return cls(lines, kept, separator, notes)
@@ -162,13 +165,13 @@ class Table:
     def refusal(self, row: int, problem: str) -> DfgpuError:
         return DfgpuError(f"line {self.line_numbers[row]} ({shown(self.lines[row])}): {problem}")
 
-    def parsed(self, rows: slice, dtype: Any) -> np.ndarray:
+    def parsed(self, rows: slice, dtype: Any, converters: Any = None) -> np.ndarray:
         """These rows by NumPy's parser, which raises ValueError at any that does not fit."""
         lines = self.lines[rows]
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            array = np.loadtxt(
-                lines, dtype, comments=None, delimiter=self.separator, quotechar='"', ndmin=2
-            )
+        if not lines:
+            return np.empty((0, 1), dtype)
+        options: dict[str, Any] = {"comments": None, "quotechar": '"', "ndmin": 2}
+        array = np.loadtxt(lines, dtype, delimiter=self.separator, converters=converters, **options)
         if len(array) != len(lines):
             raise ValueError("an open quote ran over several lines")
         return array
@@ -181,22 +184,21 @@ class Table:
 
     def block(self, start: int, width: int, expected: str) -> np.ndarray:
         """The rows from `start` on as text, (rows, width). Any other row is refused."""
+        return self.records(start, [("cells", object, (width,))], expected)["cells"]
+
+    def records(self, start: int, dtype: Any, expected: str, converters: Any = None) -> np.ndarray:
+        """The rows from `start` on, in a structured `dtype`. One that does not fit is refused."""
 
         def attempt(part: slice) -> np.ndarray:
-            cells = self.parsed(slice(start + part.start, start + part.stop), object)
-            if len(cells) and cells.shape[1] != width:
-                raise ValueError("another width")
-            return cells.reshape(-1, width)
+            return self.parsed(slice(start + part.start, start + part.stop), dtype, converters)
 
+        rows = range(start, len(self))
         try:
-            return attempt(slice(0, len(self) - start))
+            return attempt(slice(0, len(rows))).ravel()
         except ValueError:
-            rows = range(start, len(self))
             open_quote = next((k for k in rows if self.lines[k].count('"') % 2), None)
             row = start + _first_failure(len(rows), attempt) if open_quote is None else open_quote
-            raise self.refusal(
-                row, f"expected {expected}; correct it, or put # before it"
-            ) from None
+        raise self.refusal(row, f"expected {expected}; correct it, or put # before it")
 
     def numbers(self, cells: np.ndarray, start: int) -> np.ndarray:
         """The values of `cells` (rows, columns), which came from the rows from `start` on."""

@@ -1,0 +1,163 @@
+"""Results and samples in files, and writing whole or not at all."""
+
+import csv
+import dataclasses
+import json
+import os
+
+import dimod
+import numpy as np
+import pytest
+
+import dfgpu
+from dfgpu import DfgpuError, Ising, io
+
+MODEL = Ising({"a": 0.1, "b": -0.7, "c": 0.0}, {("a", "b"): 1 / 3})
+ROWS = [[1, -1, -1], [1, 1, -1]]
+
+
+def assert_same_fields(first, second):
+    for field in dataclasses.fields(first):
+        np.testing.assert_equal(getattr(first, field.name), getattr(second, field.name))
+
+
+@pytest.mark.parametrize("beta", [0.5, [0.5, 2.0]])
+@pytest.mark.parametrize("labels", [(0, 1), ("b", "a"), ((0, 1), 2**70), (1, "1"), ()])
+@pytest.mark.parametrize("n", [0, 7])
+def test_results_load_back(tmp_path, beta, labels, n):
+    model = Ising(np.full(len(labels), 0.1), {}, variables=labels)
+    result = dfgpu.sample(model, n, beta=beta, seed=2**65 if n else 3)
+    io.save_result(result, tmp_path / "r.npz")
+    assert_same_fields(io.load_result(tmp_path / "r.npz"), result)
+    with np.load(tmp_path / "r.npz") as plain:
+        np.testing.assert_array_equal(plain["states"], result.states)
+        assert plain["variables"].shape == (len(labels),)
+        assert plain["method"] == result.method
+    io.save_result(result, tmp_path / "r.csv.gz")
+    for name in ["r.npz", "r.csv.gz"] if n and labels else []:
+        np.testing.assert_array_equal(io.read_samples(tmp_path / name, model), result.states)
+
+
+@pytest.mark.parametrize("evidence", [None, {"a": 1}, [{"a": 1}], [{}, {"b": -1, "c": 1}]])
+def test_a_run_keeps_its_model_and_evidence(tmp_path, evidence):
+    result = dfgpu.sample(MODEL, 3, evidence=evidence)
+    io.save_result(result, tmp_path / "r.npz", model=MODEL, evidence=evidence)
+    assert io.load_run(tmp_path / "r.npz")[1:] == (MODEL, evidence)
+    assert dfgpu.load(tmp_path / "r.npz") == MODEL
+
+
+@pytest.mark.parametrize("states", [3, 12, 5000])
+def test_csv_holds_exact_numbers(tmp_path, states):
+    weights = np.random.default_rng(0).random(states)
+    result = dfgpu.sample(dfgpu.FactorGraph([states, 2], [([0], weights)]), 300)
+    result = dataclasses.replace(result, log_weights=result.energies * 1e-9)
+    io.save_result(result, tmp_path / "r.csv")
+    header, *rows = csv.reader((tmp_path / "r.csv").read_text().splitlines())
+    assert header == ["0", "1", "energy", "log_weight"]
+    expected = np.column_stack([result.states, result.energies, result.log_weights])
+    np.testing.assert_array_equal(np.array(rows, dtype=float), expected)
+
+
+def test_labels_stay_text_in_a_spreadsheet(tmp_path):
+    labels = ["#x", "=1+1", "+A1", "-A1", "@SUM(1)", " =2", "a,=3", "a;=4", "x\n=5", '"', "energy"]
+    model = Ising(np.zeros(len(labels)), {}, variables=labels)
+    result = dfgpu.sample(model, 4)
+    io.save_result(result, tmp_path / "r.csv")
+    dfgpu.save(model, tmp_path / "m.csv")
+    for name in ("r.csv", "m.csv"):
+        for mark in ",;":
+            for row in csv.reader((tmp_path / name).read_text().splitlines(), delimiter=mark):
+                cells = [cell for cell in row if cell.strip("-.,01")]
+                assert not any(cell.startswith(("=", "+", "-", "@")) for cell in cells)
+    np.testing.assert_array_equal(io.read_samples(tmp_path / "r.csv", model), result.states)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 -1 -1\n+1 1 -1\n",
+        "Annealer run\n1.0;-1.0;-1.0\n1.0;1.0;-1.0\n",
+        "c,a,b\n-1,1,-1\n-1,1,1\n",
+        ",c,a,b,energy,note\n0,-1,1,-1,0.5,ok\n1,-1,1,1,n/a,late\n",
+        "a,b,c,Num Occurrences\n1,-1,-1,1\n1,1,1,0\n1,1,-1,1\n",
+    ],
+)
+def test_samples_in_a_table(tmp_path, text):
+    (tmp_path / "s.csv").write_text(text)
+    assert io.read_samples(tmp_path / "s.csv", MODEL).tolist() == ROWS
+
+
+def test_samples_from_numpy_and_dimod(tmp_path):
+    np.save(tmp_path / "s.npy", np.array(ROWS, dtype=float))
+    np.savez(tmp_path / "s.npz", samples=np.fliplr(ROWS), variables=["c", "b", "a"])
+    for name in ("s.npy", "s.npz"):
+        assert io.read_samples(tmp_path / name, MODEL).tolist() == ROWS
+    bits = ([[0, 0, 1], [0, 1, 1]], "cba")
+    sampleset = dimod.SampleSet.from_samples(bits, "BINARY", [0, 0], num_occurrences=[2, 1])
+    (tmp_path / "s.json").write_text(json.dumps(sampleset.to_serializable()))
+    assert io.read_samples(tmp_path / "s.json", MODEL).tolist() == [ROWS[0], *ROWS]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 0 1\n", "2 \\* x - 1"),
+        ("1 2 1\n", "'b' takes the values"),
+        ("1 1 1\n1 1\n", "line 2"),
+        ("a,b,d\n1,1,1\n", "no column is named 'c'"),
+        ("a,b,c,log_weight\n1,1,1,0.3\n", "weighted"),
+        ("a,b,c,count\n1,1,1,0.5\n", "whole numbers"),
+        ("a,b,c,count\n1,1,1,1e15\n", "memory budget"),
+    ],
+)
+def test_samples_refusals(tmp_path, text, message):
+    (tmp_path / "s.csv").write_text(text)
+    with pytest.raises(DfgpuError, match=message):
+        io.read_samples(tmp_path / "s.csv", MODEL)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "out.csv"
+    path.write_text("old")
+    for failure, seen in [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "x"), DfgpuError)]:
+        with pytest.raises(seen), io.whole_or_nothing(path, overwrite=True) as draft:
+            draft.write_text("half")
+            raise failure
+        assert list(tmp_path.iterdir()) == [path]
+        assert path.read_text() == "old"
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_nothing_is_overwritten_unasked(tmp_path, monkeypatch, links):
+    def unsupported(*_):
+        raise PermissionError
+
+    if not links:
+        monkeypatch.setattr(os, "link", unsupported)
+    path = tmp_path / "out.txt"
+    with pytest.raises(DfgpuError, match="already exists"), io.whole_or_nothing(path) as draft:
+        draft.write_text("ours")
+        path.write_text("theirs, written meanwhile")
+    with pytest.raises(DfgpuError, match="already exists"):
+        dfgpu.save(MODEL, path)
+    assert path.read_text() == "theirs, written meanwhile"
+    dfgpu.save(MODEL, tmp_path / "new.txt")
+    assert dfgpu.load(tmp_path / "new.txt") == MODEL
+
+
+def test_overwriting_keeps_links_and_permissions(tmp_path):
+    real, link = tmp_path / "real.txt", tmp_path / "link.txt"
+    real.touch(mode=0o600)
+    link.symlink_to(real)
+    dfgpu.save(MODEL, link, overwrite=True)
+    assert link.is_symlink()
+    assert (dfgpu.load(real), real.stat().st_mode & 0o777) == (MODEL, 0o600)
+
+
+def test_a_bad_path_is_refused_before_any_work(tmp_path):
+    (tmp_path / "dir.npz").mkdir()
+    for name, message in [("no/r.npz", "create the folder"), ("dir.npz", "folder"), ("r", ".npz")]:
+        with pytest.raises(DfgpuError, match=message):
+            io.check_result_path(tmp_path / name, overwrite=True)
+    io.check_writable(tmp_path / "r.npz")
+    assert [path.name for path in tmp_path.iterdir()] == ["dir.npz"]
