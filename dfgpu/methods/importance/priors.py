@@ -1,0 +1,64 @@
+"""The four priors of Algorithm 1. In each, a spin's log odds are linear in the earlier spins."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dfgpu.backend import Array, spans
+from dfgpu.methods.corrected import Target
+from dfgpu.methods.importance.beliefs import belief_propagation, mean_field
+from dfgpu.methods.importance.growing import MOST_AT_ONCE, Growing, breadth_first
+
+PRIORS = ("local-boltzmann", "uniform", "mean-field", "belief-propagation")
+
+
+def _depths(order: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The longest chain of earlier neighbours behind each site. Equal depths share no bond."""
+    ends = np.sort(np.argsort(order)[edges], axis=1)
+    depths = [0] * len(order)
+    for earlier, later in ends[np.argsort(ends[:, 1])].tolist():
+        depths[later] = max(depths[later], depths[earlier] + 1)
+    return np.array(depths)[np.argsort(order)]
+
+
+class LinearPrior(Growing):
+    """Spin i is drawn in proportion to exp(s_i (fields_i + sum over earlier j of J_ij s_j))."""
+
+    def __init__(self, target: Target, name: str, limit: float) -> None:
+        backend, count = target.backend, target.num_spins
+        fields, edges, couplings = target.fields, target.edges, target.couplings
+        if name == "uniform":
+            fields = np.zeros_like(fields)
+        elif name != "local-boltzmann":
+            beliefs = mean_field if name == "mean-field" else belief_propagation
+            fields = beliefs(fields, edges, couplings)
+        if name != "local-boltzmann":
+            edges, couplings = edges[:0], couplings[:, :0]
+
+        depths = _depths(breadth_first(count, edges), edges)
+        order = np.argsort(depths, kind="stable")
+        super().__init__(backend, order, limit)
+        self.chains = max(8 * backend.piece // max(count, 64), 16)
+        self._biases = backend.asarray(2 * fields[:, order, None])
+
+        ends = np.sort(np.argsort(order)[edges], axis=1)
+        by_later = np.argsort(ends[:, 1], kind="stable")
+        (earlier, later), couplings = ends[by_later].T, couplings[:, by_later]
+        self._runs: list[tuple[slice, Array, Array]] = []
+        sizes = np.bincount(depths)
+        for first, size in zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True):
+            for part in spans(size, MOST_AT_ONCE):
+                run = slice(first + part.start, first + part.stop)
+                bonds = slice(*np.searchsorted(later, [run.start, run.stop]))
+                parents, columns = np.unique(earlier[bonds], return_inverse=True)
+                matrix = np.zeros((target.members, run.stop - run.start, len(parents)))
+                matrix[:, later[bonds] - run.start, columns] = 2 * couplings[:, bonds]
+                self._runs.append((run, backend.asarray(parents), backend.asarray(matrix)))
+
+    def _log_odds(self, members: slice, spins: Array) -> Iterator[tuple[slice, Array]]:
+        for run, parents, matrix in self._runs:
+            log_odds = self._biases[members, run, :]
+            if parents.shape[0]:
+                earlier = self.backend.xp.take(spins, parents, axis=1)
+                log_odds = log_odds + matrix[members, ...] @ earlier
+            yield run, log_odds

@@ -1,0 +1,67 @@
+"""`method="importance"`: K paths of a prior, drawn from again by weight.
+
+Algorithm 1 takes z_t(x) to be the total weight of the paths through x, and steps by it. Those
+ratios telescope, so it ends on a path in proportion to that path's weight, and the paths need
+never be compared with one another.
+"""
+
+import math
+from collections.abc import Iterator
+
+from dfgpu.backend import Backend
+from dfgpu.errors import one_of, whole_number
+from dfgpu.methods.corrected import Attempt, Target, settle
+from dfgpu.methods.corrected.runs import power_of_two
+from dfgpu.methods.importance.growing import LONGEST_LOG_ODDS
+from dfgpu.methods.importance.priors import PRIORS, LinearPrior
+from dfgpu.methods.importance.witness import ROWS, Witness
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Plan
+from dfgpu.methods.sampler import Progress, Sampler
+
+# Below this, a row would need more paths than the correction gives it.
+LEAST_ESS = 5e-4
+# Effort is raised until a check would draw more spins than this, for each member.
+_MOST_SPINS = 1 << 25
+
+
+def plan(
+    problem: Problem,
+    backend: Backend,
+    *,
+    prior: str = "local-boltzmann",
+    paths: int = 1 << 14,
+    check: bool = True,
+) -> Plan:
+    model = problem.quadratic("method 'importance'")[0]
+    prior = one_of("prior", prior, PRIORS)
+    paths = power_of_two(whole_number("paths", paths, least=32, most=1 << 32))
+    terms = model.num_variables + len(model.edges)
+    memory = problem.members * (300 * terms + ROWS * (model.num_variables + 8))
+    memory += 256 * backend.piece * backend.threads
+    backend.require(memory, "method 'importance'", "use a smaller batch")
+    work = problem.members * paths * (20.0 * model.num_variables + 4 * len(model.edges))
+    details = {"prior": prior, "paths": paths, "check": bool(check)}
+    return Plan("importance", False, memory, work, backend.name, details)
+
+
+def _attempts(target: Target, plan: Plan) -> Iterator[Attempt]:
+    """More paths; then a prior that is never sure of a spin, and so can enter every mode."""
+    witness = Witness(target, plan.method, check=plan.details["check"])
+    first, count = plan.details["paths"], target.num_spins
+    for softened in (False, True):
+        # At these odds a path strays about once, whatever its length.
+        limit = math.log(count + 1) if softened else LONGEST_LOG_ODDS
+        prior = LinearPrior(target, plan.details["prior"], limit)
+        doubt = witness.cross_check(prior)
+        for paths in (first, 8 * first, 64 * first):
+            if paths == first or paths * count <= _MOST_SPINS:
+                details = {"paths": paths, "softened": softened}
+                yield Attempt(prior, details, paths, LEAST_ESS, doubt=doubt)
+
+
+def solve(problem: Problem, plan: Plan, backend: Backend, progress: Progress) -> Sampler:
+    target = Target(problem, backend, plan.method)
+    way_out = "its priors suit small or warm models, so use method 'auto'"
+    attempts, check = _attempts(target, plan), plan.details["check"]
+    return settle(target, plan, attempts, progress, way_out=way_out, check=check)

@@ -1,0 +1,94 @@
+"""Holding a proposal against states that it had no part in choosing.
+
+A proposal's own weights cannot show a mode that it never enters. States from annealing do enter
+it, and there the weight w = target / proposal is enormous. The mean of w / Z over the target is
+1 / ESS, so those states measure the ESS a second time, from the side that the proposal cannot see.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from dfgpu.backend import derive_key
+from dfgpu.errors import DfgpuError, TooLargeError
+from dfgpu.flow.arithmetic import logsumexp
+from dfgpu.flow.estimates import Estimate
+from dfgpu.methods.corrected import Target
+from dfgpu.methods.corrected.check import first_fault
+from dfgpu.methods.importance.growing import Growing
+from dfgpu.methods.planner import choose, solve_planned
+from dfgpu.methods.problem import Problem
+from dfgpu.methods.records import Result
+from dfgpu.methods.sampler import Sampler
+
+ROWS = 8192
+_SIGMAS = 5.0
+# The variance of the weights may be this many times what the proposal's own paths show.
+_SLACK = 2.0
+# A row counts as missed if its log weight is this far above nearly all others. A few are borne.
+_OUTLYING, _MOST_MISSED = 3.0, 4
+
+
+class Witness:
+    """Annealed samples of a target, drawn when they are first needed."""
+
+    def __init__(self, target: Target, method: str, *, check: bool) -> None:
+        self._target, self._method, self._check = target, method, check
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        target, backend = self._target, self._target.backend
+        problem = Problem.of([target.ising(member) for member in range(target.members)])
+        try:
+            chosen = choose(problem, "annealed", backend, {"check": self._check})
+            return solve_planned(problem, chosen, backend)
+        except TooLargeError:
+            raise
+        except DfgpuError as error:
+            raise DfgpuError(
+                f"method {self._method!r} cannot vouch for its answer, because the annealing that "
+                f"checks it failed: {error}"
+            ) from None
+
+    def samples(self, purpose: str, rows: int) -> Result:
+        """Of every member; those for different purposes are independent."""
+        return self._sampler.sample(rows, seed=derive_key(0, purpose))
+
+    @functools.cached_property
+    def _evidence(self) -> Result:
+        return self.samples("witness", ROWS)
+
+    def cross_check(self, proposal: Growing) -> Callable[[Estimate], str | None] | None:
+        """The proposal's test. A trace of mass that it misses is put into its error bar instead."""
+        if not self._check:
+            return None
+        seen = self._evidence
+        log_q = [proposal.log_prob(m, states > 0) for m, states in enumerate(seen.states)]
+        log_weights = np.sort(-seen.energies - log_q, axis=1)
+        missed = log_weights > log_weights[:, -ROWS // 200, None] + _OUTLYING
+        missed[:, :-_MOST_MISSED] = False
+        proposal.rounding = float(missed.mean(axis=1).max())
+        log_means = logsumexp(np, np.where(missed, -np.inf, log_weights)) - math.log(ROWS)
+        return functools.partial(self._doubt, log_means)
+
+    def _doubt(self, log_means: np.ndarray, found: Estimate) -> str | None:
+        """Why `found`, which is from the proposal's own paths, cannot be trusted."""
+        seen, error = self._evidence, found.log_z_error
+        variance, log_ess = np.maximum(1 / found.ess - 1, 0), found.log_z - log_means
+        noise = error + np.sqrt(variance / seen.effective_samples)
+        margin = _SIGMAS * np.hypot(error, seen.log_z_error) + 1 / ROWS
+        return first_fault(
+            ~(-log_ess <= np.log1p(_SLACK * variance + _SIGMAS * noise + 1 / ROWS)),
+            lambda m: (
+                "it misses states that annealing finds, which put its ESS at "
+                f"{np.exp(log_ess[m]):.3g} and not {found.ess[m]:.3g}"
+            ),
+        ) or first_fault(
+            ~(np.abs(found.log_z - seen.log_z) <= margin),
+            lambda m: (
+                f"it gives ln Z = {found.log_z[m]:.8g}, and annealing {seen.log_z[m]:.8g} "
+                f"with an error of {seen.log_z_error[m]:.2g}"
+            ),
+        )
