@@ -1,126 +1,206 @@
-"""A Markov chain given by explicit transition matrices."""
+"""A Markov chain given by explicit transition matrices, dense or sparse."""
 
 import copy
-from typing import Any
+import functools
+from typing import Any, Self
 
 import numpy as np
 
-from dfgpu.backend import Array, spans
+from dfgpu.backend import Array, Backend, derive_key, get_backend
 from dfgpu.errors import DfgpuError, whole_number
-from dfgpu.flow.arithmetic import Arithmetic, safe_log
-from dfgpu.flow.batching import batch_length, in_member
-from dfgpu.flow.draw import draw
-from dfgpu.flow.prior import Edges, Mover, Stage
-from dfgpu.models.inputs import real_array
+from dfgpu.flow.arithmetic import Arithmetic, Linear, safe_log
+from dfgpu.flow.batching import batch_length
+from dfgpu.flow.dense import DenseStep
+from dfgpu.flow.kernels import (
+    Labels,
+    checked_laws,
+    checked_sparse_kernel,
+    random_walk,
+    sources_of,
+    start_law,
+)
+from dfgpu.flow.paths import in_legs, require_paths, run_legs, sized_mover, starting_from
+from dfgpu.flow.prior import Edges, Stage, path_log_probs
+from dfgpu.flow.sparse import SparseStep
+from dfgpu.models.inputs import is_sparse
+
+__all__ = ["MarkovChain", "checked_laws"]
+MAX_STEPS = 10**7
 
 
-def checked_laws(name: str, values: Any) -> np.ndarray:
-    """Probabilities that sum to 1 along the last axis."""
-    laws = real_array(name, values)
-    if laws.ndim == 0 or laws.size == 0:
-        raise DfgpuError(f"{name} must be an array of probabilities")
-    if laws.min() < 0:
-        where = ", ".join(map(str, np.unravel_index(laws.argmin(), laws.shape)))
-        raise DfgpuError(f"{name}[{where}] is {laws.min()}; a probability cannot be negative")
-    sums = laws.sum(axis=-1, keepdims=True)
-    if np.abs(sums - 1).max() > 1e-6:
-        worst = np.unravel_index(np.abs(sums - 1).argmax(), sums.shape)
-        row = f"row {', '.join(map(str, worst[:-1]))} of " if laws.ndim > 1 else ""
-        raise DfgpuError(f"{row}{name} sums to {sums[worst]:.9g}, not 1; divide it by its sum")
-    laws /= sums
-    return laws
+def _is_matrix(given: Any) -> bool:
+    try:
+        return is_sparse(given) or np.ndim(given) == 2
+    except ValueError:
+        return False
+
+
+def _checked_kernel(name: str, given: Any) -> Any:
+    if not _is_matrix(given):
+        raise DfgpuError(f"{name} must be a dense or sparse matrix")
+    if is_sparse(given):
+        return checked_sparse_kernel(name, given)
+    return checked_laws(name, given)[None]
+
+
+def _checked_kernels(given: Any, steps: int | None) -> tuple[list[Any], int | None]:
+    """CSR or (members, sources, targets) arrays, for all steps or for each; and the batch."""
+    if callable(given):
+        if steps is None:
+            raise DfgpuError("with transitions as a function of t, say how many steps: steps=...")
+        # Checked one by one, as the function may fill the same array each time.
+        return [_checked_kernel(f"transitions({t})", given(t)) for t in range(steps)], None
+    if isinstance(given, list | tuple) and given and _is_matrix(given[0]):
+        checked: dict[int, Any] = {}
+        for t, matrix in enumerate(given):
+            if id(matrix) not in checked:
+                checked[id(matrix)] = _checked_kernel(f"transitions[{t}]", matrix)
+        return [checked[id(matrix)] for matrix in given], None
+    if steps is None and _is_matrix(given):
+        raise DfgpuError("with one transition matrix, say how many steps: steps=...")
+    if is_sparse(given):
+        return [checked_sparse_kernel("transitions", given)], None
+    matrices = checked_laws("transitions", given)
+    if not 2 <= matrices.ndim <= 4:
+        raise DfgpuError("give transitions as (S, S), (steps, S, S) or a list of matrices")
+    batch = len(matrices) if matrices.ndim == 4 else None
+    return list(matrices.reshape((1,) * (4 - matrices.ndim) + matrices.shape).swapaxes(0, 1)), batch
 
 
 class MarkovChain:
     """A prior with start law `initial` and `transitions[x, x']` = p(x'|x).
 
-    `transitions` is one matrix used for `steps` steps, or one for each step, (steps, S, S).
-    A batch adds a leading axis to `initial`, or to the second form.
+    `initial` is a law, or one state's index. `transitions` is one dense or SciPy sparse matrix
+    used for `steps` steps; or one for each step, as a list, an array (steps, S, S) or a function
+    of t. They need not be square, so each time may have its own number of states. A batch adds
+    a leading axis to `initial`, or to the array of transitions.
     """
 
     def __init__(self, initial: Any, transitions: Any, steps: int | None = None) -> None:
-        start, matrices = checked_laws("initial", initial), checked_laws("transitions", transitions)
-        if start.ndim > 2 or not 2 <= matrices.ndim <= 4:
-            raise DfgpuError("give initial as (S,) and transitions as (S, S) or (steps, S, S)")
-        if matrices.shape[-2:] != start.shape[-1:] * 2:
-            raise DfgpuError(f"initial has shape {start.shape} but transitions {matrices.shape}")
-        if matrices.ndim == 2 and steps is None:
-            raise DfgpuError("with one transition matrix, say how many steps: steps=...")
+        steps = None if steps is None else whole_number("steps", steps, most=MAX_STEPS)
+        self._kernels, batch = _checked_kernels(transitions, steps)
+        self.steps = len(self._kernels) if steps is None else steps
+        self.labels: Labels = None
+        if len(self._kernels) not in (1, self.steps):
+            raise DfgpuError(f"steps is {steps} but there are {len(self._kernels)} matrices")
+        if self._kernels:
+            initial = start_law(initial, None, self._kernels[0].shape[-2])
+        start = checked_laws("initial", initial)
+        if start.ndim > 2:
+            raise DfgpuError(f"give initial as (S,) or (batch, S), not {start.shape}")
         self.batch = batch_length(
-            initial=len(start) if start.ndim == 2 else None,
-            transitions=len(matrices) if matrices.ndim == 4 else None,
+            initial=len(start) if start.ndim == 2 else None, transitions=batch
         )
         self._initial = np.atleast_2d(start)
-        self._matrices = matrices.reshape((1,) * (4 - matrices.ndim) + matrices.shape)
-        given = self._matrices.shape[1]
-        self.steps = whole_number("steps", given if steps is None else steps)
-        if given not in (1, self.steps):
-            raise DfgpuError(f"steps is {steps} but there are {given} transition matrices")
+        for t in range(min(max(self.steps, 1), 2 * len(self._kernels))):
+            if (rows := self._kernel(t).shape[-2]) != self.num_states(t):
+                before = "the one before has {} columns" if t else "initial has {} states"
+                raise DfgpuError(
+                    f"the transition matrix at t = {t} has {rows} rows, but "
+                    f"{before.format(self.num_states(t))}; make them agree"
+                )
         self._stages: dict[tuple[int, Arithmetic], Stage] = {}
 
+    @classmethod
+    def from_graph(
+        cls, graph: Any, steps: int, *, initial: Any = None, weight: str | None = "weight"
+    ) -> Self:
+        """The walk that follows edges in proportion to their weights, and stays at a dead end.
+
+        `graph` is a NetworkX graph, whose nodes become `labels`, or a dense or sparse matrix with
+        sources by row. `initial` is a node, a dict {node: probability} or a law; it is uniform
+        by default.
+        """
+        kernel, labels = random_walk(graph, weight)
+        count = kernel.shape[0]
+        law = np.full(count, 1 / count) if initial is None else start_law(initial, labels, count)
+        chain = cls(law, kernel, steps)
+        chain.labels = labels
+        return chain
+
+    def _kernel(self, t: int) -> Any:
+        return self._kernels[t % len(self._kernels)]
+
+    def transition(self, t: int = 0) -> Any:
+        """A copy of the matrix of step t, dense or sparse as it was given."""
+        kernel = self._kernel(whole_number("t", t, most=max(self.steps - 1, 0))).copy()
+        return kernel[0] if not is_sparse(kernel) and len(kernel) == 1 else kernel
+
+    def log_prob(self, paths: Any) -> Any:
+        """The log probability of each of `paths` (..., steps + 1) under this chain."""
+        return path_log_probs(self, paths)
+
+    def sample_paths(
+        self, n: int, *, seed: int = 0, backend: str | Backend = "auto", on_device: bool = False
+    ) -> Array:
+        """State indices (n, steps + 1) of n independent runs of this chain, uncontrolled."""
+        n, device = whole_number("n", n), get_backend(backend)
+        require_paths(device, self.batch or 1, n, self.steps)
+        paths = self.run(device, derive_key(seed, "prior paths"), range(n))
+        paths = paths if self.batch else paths[0, ...]
+        return paths if on_device else device.to_numpy(paths)
+
+    def run(self, backend: Backend, key: int, rows: range) -> Array:
+        """These rows of the key's endless sequence, (members, rows, times), on the device."""
+        members, stages = self.batch or 1, self.stages(0, self.steps, Linear(backend))
+        # One mover serves every step of a chain that does not change with time.
+        chains = members * len(rows) * (self.steps if len(self._kernels) == 1 else 1)
+        mover = functools.lru_cache(maxsize=1)(
+            lambda stage, count: sized_mover(stage, backend.full((1, count), 1.0), chains)
+        )
+        legs = in_legs(mover(stage, self.num_states(t + 1)) for t, stage in enumerate(stages))
+        start = starting_from(backend, backend.asarray(self._initial))
+        with backend.working():
+            return run_legs(backend, key, members, rows, range(self.steps + 1), start, legs)
+
     def num_states(self, t: int) -> int:
-        return int(self._initial.shape[1])
+        return int(self._kernel(t - 1).shape[-1] if t else self._initial.shape[1])
 
     def log_initial(self) -> np.ndarray:
         return np.asarray(safe_log(np, self._initial))
 
     def stages(self, start: int, stop: int, arithmetic: Arithmetic) -> list[Stage]:
-        keys = [(t % self._matrices.shape[1], arithmetic) for t in range(start, stop)]
-        for key in keys:
+        stages = []
+        for kernel in map(self._kernel, range(start, stop)):
+            key = (id(kernel), arithmetic)
             if key not in self._stages:
-                self._stages[key] = _DenseStep(self._matrices[:, key[0]], arithmetic)
-        return [self._stages[key] for key in keys]
+                build = SparseStep if is_sparse(kernel) else DenseStep
+                self._stages[key] = build(kernel, arithmetic)
+            stages.append(self._stages[key])
+        return stages
 
     def kernel_bytes(self, *, in_logs: bool) -> int:
-        return self._matrices.nbytes
+        # A sparse kernel is also held transposed, and padded for drawing or for sums of logs.
+        per_entry = 80 if in_logs else 40
+        distinct = {id(kernel): kernel for kernel in self._kernels}.values()
+        return sum(per_entry * k.nnz if is_sparse(k) else 2 * k.nbytes for k in distinct)
 
     def edges(self, t: int) -> Edges:
-        matrix = self._matrices[:, t % self._matrices.shape[1]]
-        sources, targets = np.nonzero(matrix.any(axis=0))
-        return Edges(sources, targets, safe_log(np, matrix[:, sources, targets]))
+        kernel = self._kernel(t)
+        if is_sparse(kernel):
+            return Edges(sources_of(kernel), kernel.indices, safe_log(np, kernel.data)[None])
+        sources, targets = np.nonzero(kernel.any(axis=0))
+        return Edges(sources, targets, safe_log(np, kernel[:, sources, targets]))
+
+    def log_step(self, t: int, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        kernel = self._kernel(t)
+        if not is_sparse(kernel):
+            return np.asarray(safe_log(np, kernel[:, sources, targets]))
+        return np.atleast_2d(safe_log(np, kernel[sources, targets] if len(sources) else []))
 
     def member(self, number: int) -> "MarkovChain":
         one = copy.copy(self)
-        one._initial = self._initial[None, number % len(self._initial)]
-        one._matrices = self._matrices[None, number % len(self._matrices)]
-        one.batch, one._stages = None, {}
+        one._initial, one.batch = self._initial[None, number % len(self._initial)], None
+        one._stages = self._stages
+        if any(not is_sparse(kernel) and len(kernel) > 1 for kernel in self._kernels):
+            one._kernels, one._stages = [kernel[None, number] for kernel in self._kernels], {}
         return one
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Stages belong to a device, and are found by the addresses of this process."""
+        return self.__dict__ | {"_stages": {}}
+
     def __repr__(self) -> str:
-        return f"MarkovChain({self.num_states(0):,} states, {self.steps:,} steps)"
-
-
-class _DenseStep:
-    steps = 1
-
-    def __init__(self, matrices: np.ndarray, arithmetic: Arithmetic) -> None:
-        self._arithmetic, self.choices = arithmetic, matrices.shape[2]
-        self._matrices = arithmetic.from_weights(arithmetic.backend.asarray(matrices))
-
-    def _times(self, values: Array, matrices: Array) -> Array:
-        backend, matmul = self._arithmetic.backend, self._arithmetic.matmul
-        # A matrix that the batch shares meets all members in one product.
-        rows = values[None, :, :] if matrices.shape[0] == 1 else values[:, None, :]
-        bands = spans(matrices.shape[2], max(16 * backend.piece // matrices.shape[1], 64))
-        parts = backend.map(lambda band: matmul(rows, matrices[:, :, band]), bands)
-        return backend.xp.reshape(backend.xp.concat(parts, axis=2), (-1, matrices.shape[2]))
-
-    def push(self, law: Array) -> Array:
-        return self._times(law, self._matrices)
-
-    def pull(self, desirability: Array) -> Array:
-        return self._times(desirability, self._matrices.mT)
-
-    def mover(self, desirability: Array, chains: int) -> Mover:
-        arithmetic, matrices = self._arithmetic, self._matrices
-        backend, sources = arithmetic.backend, matrices.shape[1]
-        rows = backend.xp.reshape(matrices, (-1, self.choices))
-
-        def move(member: Array, state: Array, uniform: Array) -> list[Array]:
-            ahead = desirability
-            if ahead.shape[0] > 1:
-                ahead = backend.take(ahead, member)
-            prior = backend.take(rows, in_member(state, member, matrices, sources))
-            return [draw(backend, arithmetic.relative(arithmetic.multiply(prior, ahead)), uniform)]
-
-        return move
+        counts = {self.num_states(t) for t in range(min(self.steps, len(self._kernels)) + 1)}
+        states = f"{min(counts):,}" + (f" to {max(counts):,}" if len(counts) > 1 else "")
+        return f"MarkovChain({states} states, {self.steps:,} steps)"

@@ -49,30 +49,41 @@ class StateCosts:
         # Taking out each time's least cost keeps every factor at most 1, so nothing overflows.
         least = {id(cost): np.nan_to_num(cost.min(axis=1), posinf=0.0) for cost in rows.values()}
         self.least = [least[id(cost)] for cost in self.at]
+        self.least_before = np.zeros((prior.steps + 1, self.batch or 1))
+        for t, one in enumerate(self.least):
+            self.least_before[t + 1] = self.least_before[t] + one
+        self._factors: dict[tuple[int, Arithmetic], Array] = {}
 
     @staticmethod
     def _checked(cost: Any) -> np.ndarray:
         return real_array("state_cost", cost, allow=np.inf)
 
+    def excess(self, t: int) -> np.ndarray:
+        """The costs at time t, less their least."""
+        return np.asarray(self.at[t] - self.least[t][:, None])
+
     def member(self, number: int) -> list[np.ndarray]:
         return [cost[number % len(cost)] for cost in self.at]
 
-    def stages(self, prior: Prior, start: int, stop: int, arithmetic: Arithmetic) -> list[Stage]:
+    def stages(
+        self, prior: Prior, start: int, stop: int, arithmetic: Arithmetic
+    ) -> list["Weighted"]:
         """The prior's steps, each weighted by exp(least cost - cost) of the state it leaves."""
-        factors: dict[int, Array] = {}
-        stages: list[Stage] = []
+        stages = []
         for t in range(start, stop):
-            cost = self.at[t]
-            if id(cost) not in factors:
-                logs = arithmetic.backend.asarray(self.least[t][:, None] - cost)
-                factors[id(cost)] = arithmetic.from_log(logs)
+            key = (id(self.at[t]), arithmetic)
+            if key not in self._factors:
+                logs = arithmetic.backend.asarray(-self.excess(t))
+                self._factors[key] = arithmetic.from_log(logs)
             (step,) = prior.stages(t, t + 1, arithmetic)
-            stages.append(_Costly(step, factors[id(cost)], arithmetic))
+            stages.append(Weighted(step, self._factors[key], arithmetic))
         return stages
 
 
 @dataclass(frozen=True)
-class _Costly:
+class Weighted:
+    """A step times a `factor` of the state it leaves, (members, states) or (members, 1)."""
+
     step: Stage
     factor: Array
     arithmetic: Arithmetic

@@ -2,22 +2,56 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from dfgpu.backend import MAX_ELEMENTS, Array, Backend, derive_key, get_backend
-from dfgpu.errors import DfgpuError, TooLargeError, whole_number
+from dfgpu.backend import Array, Backend, derive_key, get_backend
+from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.flow.arithmetic import Linear, Log, logsumexp
 from dfgpu.flow.batching import batch_length
 from dfgpu.flow.costs import StateCosts
-from dfgpu.flow.paths import run_chains
-from dfgpu.flow.prior import Prior
-from dfgpu.flow.recursions import Recursions, stages_between, table_schedule
+from dfgpu.flow.green import log_green
+from dfgpu.flow.kernels import normalised_rows, state_name
+from dfgpu.flow.paths import require_array, require_paths, run_chains
+from dfgpu.flow.prior import Prior, checked_states, score_paths
+from dfgpu.flow.recursions import Recursions, table_schedule
 from dfgpu.models.inputs import real_array
 
 # Target mass below this is far under the rounding of the rest.
-_NEGLIGIBLE_LOG_MASS = math.log(1e-20)
+NEGLIGIBLE_LOG_MASS = math.log(1e-20)
+
+
+def checked_log_weights(name: str, given: Any, states: int) -> np.ndarray:
+    """(states,) or (batch, states), with some weight in each."""
+    logs = real_array(name, given, allow=-np.inf)
+    if logs.ndim not in (1, 2) or logs.shape[-1] != states:
+        raise DfgpuError(
+            f"{name} has shape {logs.shape}, but there are {states} states; "
+            f"give ({states},) or (batch, {states})"
+        )
+    if np.isneginf(logs.max(axis=-1)).any():
+        raise DfgpuError(f"{name} is -inf everywhere, so it is no law; give some state a weight")
+    return logs
+
+
+def checked_problem(
+    prior: Prior, log_target: Any, state_cost: Any
+) -> tuple[np.ndarray, StateCosts | None]:
+    if not isinstance(prior, Prior):
+        kinds = "a MarkovChain, Metropolis or RandomGrowth"
+        raise DfgpuError(f"prior must be {kinds}, not {type(prior).__name__}")
+    target = checked_log_weights("log_target", log_target, prior.num_states(prior.steps))
+    return target, None if state_cost is None else StateCosts(prior, state_cost)
+
+
+def require_flow(prior: Prior, members: int, backend: Backend, *, more_tables: int = 0) -> None:
+    """Refuse a flow whose two recursions would not fit, with that many tables beside them."""
+    largest = members * max(map(prior.num_states, range(prior.steps + 1)))
+    _, needed = table_schedule(prior, [prior.steps, 0], members, Linear(backend))
+    needed = max(needed, 32 * largest) + 8 * more_tables * largest
+    require_array(backend, largest, needed, "this flow", "use fewer states or a smaller batch")
 
 
 def decision_flow(
@@ -32,91 +66,86 @@ def decision_flow(
 
     Of all chains that do, the result has the least KL divergence from the prior plus expected
     `state_cost`. `log_target` is (states,) or (batch, states), and -inf means no mass.
-    `state_cost` is (states,), (steps, states), (batch, steps, states) or a function of t.
+    `state_cost` is (states,), (steps, states), (batch, steps, states) or a function of t, and
+    inf forbids a state.
     """
-    if not isinstance(prior, Prior):
-        raise DfgpuError(f"prior must be a MarkovChain or Metropolis, not {type(prior).__name__}")
-    target = real_array("log_target", log_target, allow=-np.inf)
-    states = prior.num_states(prior.steps)
-    if target.ndim not in (1, 2) or target.shape[-1] != states:
-        raise DfgpuError(
-            f"log_target has shape {target.shape}, but the prior ends on {states} states; "
-            f"give ({states},) or (batch, {states})"
-        )
-    costs = None if state_cost is None else StateCosts(prior, state_cost)
+    target, costs = checked_problem(prior, log_target, state_cost)
     return Flow(prior, target, costs, get_backend(backend, memory=memory))
 
 
 class Flow:
     """The controlled chain. Times run from 0 to `steps`; a batch adds a leading axis to results.
 
-    `log_z` is the log of the target's total weight.
+    `log_z` is the log of the target's total weight. `log_start`, a normalised law
+    (members, states), takes the place of the prior's start law in the recursions.
     """
 
     def __init__(
-        self, prior: Prior, log_target: np.ndarray, costs: StateCosts | None, backend: Backend
+        self,
+        prior: Prior,
+        log_target: np.ndarray,
+        costs: StateCosts | None,
+        backend: Backend,
+        log_start: np.ndarray | None = None,
     ) -> None:
         self.prior, self.steps, self.backend, self._costs = prior, prior.steps, backend, costs
+        self._log_start = prior.log_initial if log_start is None else lambda: log_start
         self.batch = batch_length(
             prior=prior.batch,
             log_target=len(log_target) if log_target.ndim == 2 else None,
             state_cost=costs.batch if costs else None,
         )
         self._members = self.batch or 1
-        self._require_memory()
+        self._least_before = costs.least_before if costs else np.zeros((self.steps + 1, 1))
+        require_flow(prior, self._members, backend)
         with backend.working():
             target = backend.asarray(np.atleast_2d(log_target))
-            log_z = logsumexp(backend.xp, target)
-            self._log_z = backend.to_numpy(log_z)
-            if np.isneginf(self._log_z).any():
+            peak = backend.xp.max(target, axis=1, keepdims=True)
+            if not bool(backend.xp.all(peak > -math.inf)):
                 raise DfgpuError("log_target is -inf everywhere, so it is no law")
-            self._log_target = target - log_z[:, None]
+            # The peak goes first, as beside a huge one the log of the sum would be rounded away.
+            self._log_target = target - peak
+            rest = logsumexp(backend.xp, self._log_target)
+            self._log_target -= rest[:, None]
+            self._log_z = backend.to_numpy(rest + peak[:, 0])
             # Plain weights serve if the target has no mass where they may have underflowed.
-            self._fast = Recursions(prior, costs, self._log_target, Linear(backend))
+            self._fast = self._recursions(Linear(backend))
             unreached = self._fast.unreached_log_target()
-            self._nothing_underflowed = unreached is None
-            if unreached is not None and logsumexp(np, unreached).max() > _NEGLIGIBLE_LOG_MASS:
+            lost = -math.inf if unreached is None else logsumexp(np, unreached).max()
+            self._whole_target_reached = lost == -np.inf
+            if lost > NEGLIGIBLE_LOG_MASS:
                 del self._fast
                 self._fast = self._in_logs
         self.log_z = self._shown(self._log_z)
 
-    def _require_memory(self) -> None:
-        largest = self._members * max(map(self.prior.num_states, range(self.steps + 1)))
-        _, needed = table_schedule(self.prior, [self.steps, 0], self._members, Linear(self.backend))
-        self._require(largest, needed, "this flow", "use fewer states or a smaller batch")
-
-    def _require(self, elements: int, needed: int, job: str, way_out: str) -> None:
-        self.backend.require(needed, job, way_out)
-        if elements > MAX_ELEMENTS:
-            raise TooLargeError(f"{job} needs an array of over 2^31 entries; {way_out}")
+    def _recursions(self, arithmetic: Linear | Log) -> Recursions:
+        return Recursions(self.prior, self._costs, self._log_start(), self._log_target, arithmetic)
 
     @functools.cached_property
     def _in_logs(self) -> Recursions:
         self.backend.require(
             self.prior.kernel_bytes(in_logs=True), "this flow in logs", "use fewer states"
         )
-        recursions = Recursions(self.prior, self._costs, self._log_target, Log(self.backend))
+        recursions = self._recursions(Log(self.backend))
         unreached = recursions.unreached_log_target()
-        if (
-            unreached is not None
-            and (lost := logsumexp(np, unreached)).max() > _NEGLIGIBLE_LOG_MASS
-        ):
+        if unreached is not None and (lost := logsumexp(np, unreached)).max() > NEGLIGIBLE_LOG_MASS:
             member = int(lost.argmax())
             whose = f" (member {member} of the batch)" if self.batch else ""
             raise DfgpuError(
                 f"the target{whose} is unreachable: {math.exp(lost[member]):.6g} of its mass lies "
-                f"on states that the prior cannot reach in {self.steps} steps, such as state "
-                f"{unreached[member].argmax()}; use more steps, a wider start law or finite costs"
+                f"on states that the prior cannot reach in {self.steps} steps, such as "
+                f"{self._name(unreached[member].argmax())}; use more steps, a wider start law or "
+                "finite costs"
             )
         return recursions
+
+    def _name(self, state: Any) -> str:
+        return state_name(getattr(self.prior, "labels", None), state)
 
     def _shown(self, values: np.ndarray) -> Any:
         if self.batch is None:
             return values[0] if values.ndim > 1 else float(values[0])
         return values if len(values) == self.batch else np.repeat(values, self.batch, axis=0)
-
-    def _time(self, t: int, last: int) -> int:
-        return whole_number("t", t, most=last)
 
     def _marginal(self, t: int) -> np.ndarray:
         fast, arithmetic = self._fast, self._fast.arithmetic
@@ -126,44 +155,55 @@ class Flow:
 
     def marginal(self, t: int) -> np.ndarray:
         """The law of the state at time t: a_t z_t / Z."""
-        return np.asarray(self._shown(self._marginal(self._time(t, self.steps))))
+        return np.asarray(self._shown(self._marginal(whole_number("t", t, most=self.steps))))
 
-    def _log_desirability(self, t: int) -> np.ndarray:
-        """Right for every state, however unlikely, unlike the plain weights that paths use."""
-        fast = self._fast
-        with self.backend.working():
-            if self._nothing_underflowed:
-                values = fast.desirability(t)
-                if bool(self.backend.xp.all(fast.reached(values))):
-                    return self.backend.to_numpy(fast.arithmetic.to_log(values))
-            return self.backend.to_numpy(self._in_logs.desirability(t))
+    def _log_desirability(
+        self, t: int, states: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Recursions]:
+        """log z_t, in the convention of `Recursions`, and the recursions that gave it.
 
-    def _least_cost(self, start: int, stop: int) -> np.ndarray:
-        return sum(self._costs.least[start:stop] if self._costs else [], np.zeros(1))
+        It is right for every one of `states`, however unlikely, unlike the weights that paths use.
+        """
+        backend = self.backend
+
+        def held(recursions: Recursions) -> Array:
+            values = recursions.desirability(t)
+            return (
+                values
+                if states is None
+                else backend.xp.take(values, backend.asarray(states), axis=1)
+            )
+
+        with backend.working():
+            chosen = self._fast if self._whole_target_reached else self._in_logs
+            if not bool(backend.xp.all((values := held(chosen)) > chosen.floor(t))):
+                chosen, values = self._in_logs, held(self._in_logs)
+        logs = backend.to_numpy(chosen.arithmetic.to_log(values))
+        return logs + chosen.log_gain[t, :, None], chosen
 
     def log_desirability(self, t: int) -> np.ndarray:
         """log z_t, where z_T = target / a_T."""
-        t = self._time(t, self.steps)
-        shift = self._log_z + self._least_cost(0, t)
-        return np.asarray(self._shown(self._log_desirability(t) + shift[:, None]))
+        t = whole_number("t", t, most=self.steps)
+        shift = self._log_z + self._least_before[t]
+        return np.asarray(self._shown(self._log_desirability(t)[0] + shift[:, None]))
 
     def transition(self, t: int, *, sparse: bool = False) -> Any:
         """p*_t(x'|x), with x by row. A state that cannot reach the target keeps the prior's row.
 
         With `sparse=True` it is a SciPy CSR array, or a list of them for a batch.
         """
-        t = self._time(t, self.steps - 1)
+        if not self.steps:
+            raise DfgpuError("a flow of no steps has no transition; give the prior more steps")
+        t = whole_number("t", t, most=self.steps - 1)
         shape = (self.prior.num_states(t), self.prior.num_states(t + 1))
         if not sparse:
             self._require_matrix(shape, "a dense transition matrix", "pass sparse=True")
         sources, targets, log_probs = self.prior.edges(t)
-        logs = log_probs + self._log_desirability(t + 1)[:, targets]
         firsts = np.flatnonzero(np.diff(sources, prepend=-1))
-        counts = np.diff(firsts, append=len(sources))
-        peaks = np.maximum.reduceat(logs, firsts, axis=1).repeat(counts, axis=1)
-        alive = peaks > -np.inf
-        weights = np.exp(np.where(alive, logs, log_probs) - np.where(alive, peaks, 0.0))
-        weights /= np.add.reduceat(weights, firsts, axis=1).repeat(counts, axis=1)
+        logs = log_probs + self._log_desirability(t + 1)[0][:, targets]
+        weights, totals = normalised_rows(firsts, logs)
+        if np.isneginf(totals).any():
+            weights = np.where(totals[:, sources] > -np.inf, weights, np.exp(log_probs))
         if sparse:
             from scipy.sparse import csr_array
 
@@ -175,56 +215,83 @@ class Flow:
 
     def _require_matrix(self, shape: tuple[int, int], job: str, way_out: str) -> None:
         entries = self._members * shape[0] * shape[1]
-        self._require(entries, 32 * entries, job, way_out)
+        require_array(self.backend, entries, 32 * entries, job, way_out)
 
-    def green(self, t: int, *, reverse: bool = False) -> np.ndarray:
+    def green(self, t: int, *, reverse: bool = False, ends: Any = None) -> np.ndarray:
         """G_t[x, y], the product of the cost-weighted prior kernels from t to the end.
 
         With `reverse=True`, R_t[x, y] = a_t(x) G_t(x, y) / a_T(y): the law of x given the end y.
-        Its columns sum to 1, or are 0 where y cannot be reached.
+        Its columns sum to 1, or are 0 where y cannot be reached. `ends` lists the y to keep, which
+        is all that a large chain has room for.
         """
-        t, backend = self._time(t, self.steps), self.backend
-        xp, ends = backend.xp, self.prior.num_states(self.steps)
+        t, backend = whole_number("t", t, most=self.steps), self.backend
+        xp, count = backend.xp, self.prior.num_states(self.steps)
+        ends = np.arange(count) if ends is None else checked_states("ends", ends, count)
+        if ends.ndim != 1 or not len(ends):
+            raise DfgpuError("ends must be a flat list of one or more state indices")
         widest = max(map(self.prior.num_states, range(t, self.steps + 1)))
-        self._require_matrix((widest, ends), "the Green function", "use marginal or transition")
-        recursions = self._fast if self._nothing_underflowed else self._in_logs
-        arithmetic, matrices = recursions.arithmetic, []
-        for number in range(recursions.final.shape[0]):
-            prior = self.prior.member(number)
-            costs = StateCosts(prior, self._costs.member(number)) if self._costs else None
-            columns = arithmetic.from_weights(xp.eye(ends, dtype=xp.float64, device=backend.device))
-            with backend.working():
-                for stage in reversed(stages_between(prior, costs, t, self.steps, arithmetic)):
-                    columns = stage.pull(columns)
-            matrices.append(arithmetic.to_log(columns.T))
-        logs = xp.stack(matrices)
-        if reverse:
-            final = arithmetic.to_log(recursions.final)
-            final = xp.where(final > -math.inf, final, math.inf)
-            logs = logs + arithmetic.to_log(recursions.law(t))[:, :, None] - final[:, None, :]
-        else:
-            logs = logs - backend.asarray(self._least_cost(t, self.steps))[:, None, None]
+        self._require_matrix((widest, len(ends)), "the Green function", "pick columns by ends=...")
+        shift, columns = self._least_before[t] - self._least_before[-1], backend.asarray(ends)
+        with backend.working():
+            recursions = self._fast
+            # Plain weights lose only what is below 1e-308, unless it is then scaled up.
+            if reverse:
+                final = xp.take(recursions.final, columns, axis=1)
+                plain = bool(xp.all(final > recursions.floor(0)))
+            else:
+                plain = bool(shift.max() < 30)
+            recursions = recursions if plain else self._in_logs
+            arithmetic = recursions.arithmetic
+            logs = log_green(self.prior, self._costs, t, ends, arithmetic).mT
+            if reverse:
+                final = arithmetic.to_log(xp.take(recursions.final, columns, axis=1))
+                final = xp.where(final > -math.inf, final, math.inf)
+                logs = logs + arithmetic.to_log(recursions.law(t))[:, :, None] - final[:, None, :]
+                shift = recursions.log_gain[-1] - recursions.log_gain[t]
+        logs = logs + backend.asarray(shift)[:, None, None]
         return np.asarray(self._shown(backend.to_numpy(xp.exp(logs))))
+
+    def _excess_costs(self) -> Iterator[np.ndarray]:
+        """Costs beyond each time's least, which may be so large as to drown the rest."""
+        return map(self._costs.excess, range(self.steps)) if self._costs else iter(())
 
     @functools.cached_property
     def _expected_cost(self) -> np.ndarray:
         total = np.zeros(1)
-        for t, cost in enumerate(self._costs.at if self._costs else []):
-            total = total + (self._marginal(t) * np.where(cost < np.inf, cost, 0.0)).sum(axis=1)
+        for t, cost in enumerate(self._excess_costs()):
+            total = total + np.vecdot(self._marginal(t), np.where(cost < np.inf, cost, 0.0))
         return total
 
     @property
     def expected_cost(self) -> Any:
         """The mean of the state costs summed along a path."""
-        return self._shown(self._expected_cost)
+        return self._shown(self._expected_cost + self._least_before[-1])
+
+    def _kl(self) -> np.ndarray:
+        xp, log_z_end = self.backend.xp, self._fast.arithmetic.to_log(self._fast.terminal)
+        log_z_end = xp.where(log_z_end > -math.inf, log_z_end, 0.0)
+        gain = self.backend.to_numpy(xp.sum(xp.exp(self._log_target) * log_z_end, axis=1))
+        return np.asarray(gain + self._fast.log_gain[-1] - self._expected_cost)
 
     @functools.cached_property
     def kl(self) -> Any:
         """KL(flow || prior) over whole paths, in nats."""
-        xp, log_z_end = self.backend.xp, self._fast.arithmetic.to_log(self._fast.terminal)
-        log_z_end = xp.where(log_z_end > -math.inf, log_z_end, 0.0)
-        gain = self.backend.to_numpy(xp.sum(xp.exp(self._log_target) * log_z_end, axis=1))
-        return self._shown(gain + self._least_cost(0, self.steps) - self._expected_cost)
+        return self._shown(self._kl())
+
+    def log_prob(self, paths: Any) -> Any:
+        """The log probability under the flow of each of `paths` (..., steps + 1).
+
+        `prior.log_prob` gives it under the prior. For a batch, paths (batch, n, steps + 1) are
+        paired with its members; paths of any other shape are scored under every member.
+        """
+
+        def ends(rows: np.ndarray) -> np.ndarray:
+            logs = self._log_start()[:, rows[:, 0]]
+            for t, cost in enumerate(self._excess_costs()):
+                logs = logs - cost[:, rows[:, t]]
+            return np.asarray(logs + self._log_desirability(self.steps, rows[:, -1])[0])
+
+        return score_paths(self.prior, paths, self.batch, ends)
 
     def run(self, seed: int, rows: range, **options: Any) -> Array:
         """`run_chains` for these rows of the seed's endless sequence, left on the device."""
@@ -236,15 +303,41 @@ class Flow:
         with self.backend.working():
             _ = self._fast.whole_replay
 
-    def sample_paths(self, n: int, *, seed: int = 0, on_device: bool = False) -> Array:
-        """State indices (n, steps + 1) of n independent chains, as int64."""
-        n = whole_number("n", n)
-        entries = self._members * n * (self.steps + 1)
-        self._require(entries, 8 * entries, f"holding {n:,} paths", "draw fewer at a time")
-        paths = self.run(seed, range(n), whole_paths=True)
+    def _continued(self, n: int, seed: int, state: Any, time: int) -> Array:
+        states = checked_states("state", state, self.prior.num_states(time))
+        if states.shape not in ((), (n,)):
+            raise DfgpuError(f"state must be one index, or {n}: one for each path")
+        distinct = np.unique(states)
+        logs, recursions = self._log_desirability(time, distinct)
+        if (stuck := np.isneginf(logs).any(axis=0)).any():
+            raise DfgpuError(
+                f"{self._name(distinct[stuck.argmax()])} at t = {time} is forbidden or has no path "
+                "to the target; start where log_desirability is above -inf"
+            )
+        states = self.backend.asarray(np.full(n, states))
+        key = derive_key(seed, "continued paths")
+        with self.backend.working():
+            return run_chains(recursions, key, range(n), whole_paths=True, states=states, time=time)
+
+    def sample_paths(
+        self, n: int, *, seed: int = 0, state: Any = None, time: int = 0, on_device: bool = False
+    ) -> Array:
+        """State indices (n, steps + 1) of n independent chains, as int64.
+
+        Given `state`, one index or one for each chain, they continue from it at `time`, and the
+        columns are the times from `time` to the end.
+        """
+        n, time = whole_number("n", n), whole_number("time", time, most=self.steps)
+        require_paths(self.backend, self._members, n, self.steps - time)
+        if state is not None:
+            paths = self._continued(n, seed, state, time)
+        elif time:
+            raise DfgpuError(f"to continue from time {time}, say from where: state=...")
+        else:
+            paths = self.run(seed, range(n), whole_paths=True)
         paths = paths if self.batch else paths[0, ...]
         return paths if on_device else self.backend.to_numpy(paths)
 
     def __repr__(self) -> str:
         batch = f", batch of {self.batch}" if self.batch else ""
-        return f"Flow({self.prior!r}{batch}, on {self.backend.name})"
+        return f"{type(self).__name__}({self.prior!r}{batch}, on {self.backend.name})"

@@ -1,13 +1,136 @@
 """Running many chains forward under the controlled kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from dfgpu.backend import Array, Streams
+from dfgpu.backend import MAX_ELEMENTS, Array, Backend, Streams
+from dfgpu.errors import TooLargeError
 from dfgpu.flow.batching import chain_pieces, in_member, member_of_chains
+from dfgpu.flow.checkpoints import Checkpoints
 from dfgpu.flow.draw import Categorical
-from dfgpu.flow.prior import Mover
+from dfgpu.flow.prior import SizedMover, Stage
 from dfgpu.flow.recursions import Recursions
+
+# (member, row, uniform), each of shape (n,), to the first state of each chain.
+Starter = Callable[[Array, Array, Array], Array]
+# Movers are run, and then dropped, once their own tables take this much.
+_MOVER_BYTES = 64 << 20
+
+
+def require_array(backend: Backend, entries: int, needed: int, job: str, way_out: str) -> None:
+    """Refuse a job of `needed` bytes whose largest array has `entries`, unless both can be had."""
+    backend.require(needed, job, way_out)
+    if entries > MAX_ELEMENTS:
+        raise TooLargeError(f"{job} needs an array of over 2^31 entries; {way_out}")
+
+
+def require_paths(backend: Backend, members: int, n: int, steps: int) -> None:
+    entries = members * n * (steps + 1)
+    require_array(backend, entries, 8 * entries, f"holding {n:,} paths", "draw fewer at a time")
+
+
+def starting_from(backend: Backend, weights: Array) -> Starter:
+    """Draws first states in proportion to `weights` (members, states)."""
+    laws, xp = Categorical(backend, weights), backend.xp
+    return lambda member, _, uniform: laws.draw(
+        uniform, in_member(xp.zeros_like(member), member, weights, 1)
+    )
+
+
+def in_legs(movers: Iterable[SizedMover]) -> Iterator[list[SizedMover]]:
+    """The movers in lists whose tables fit in memory together; at least one, if only empty."""
+    leg: list[SizedMover] = []
+    total = 0
+    for mover in movers:
+        repeated = leg and mover is leg[-1]
+        if total > _MOVER_BYTES and not repeated:
+            yield leg
+            leg.clear()
+            total = 0
+        total += 0 if repeated else mover.nbytes
+        leg.append(mover)
+    yield leg
+    leg.clear()
+
+
+def sized_mover(stage: Stage, desirability: Array, chains: int) -> SizedMover:
+    mover = stage.mover(desirability, chains)
+    if isinstance(mover, SizedMover):
+        return mover
+    return SizedMover(mover, stage.choices, steps=stage.steps)
+
+
+def run_legs(
+    backend: Backend,
+    key: int,
+    members: int,
+    rows: range,
+    times: range,
+    start: Starter,
+    legs: Iterable[list[SizedMover]],
+    *,
+    whole_paths: bool = True,
+    advance: Callable[[float], None] = lambda _: None,
+) -> Array:
+    """State indices (members, rows, times): at each of `times`, or at the last alone.
+
+    All chains finish a leg before the next is made. `advance` is told each share of the work as
+    it is done.
+    """
+    xp = backend.xp
+    out = backend.empty((members, len(rows), len(times) if whole_paths else 1), xp.int64)
+
+    def run(piece: tuple[slice, slice], leg: list[SizedMover], done: int, share: float) -> None:
+        some, part = piece
+        streams = Streams.for_rows(backend, key, range(members)[some], rows[part])
+        member = member_of_chains(backend, some, part)
+        shape = (some.stop - some.start, part.stop - part.start, -1)
+        if done:
+            state = xp.reshape(out[some, part, done if whole_paths else 0], (-1,))
+        else:
+            row = part.start + backend.arange(member.shape[0]) % shape[1]
+            state = start(member, row, streams.uniform(0))
+        trail, column = ([], done + 1) if done else ([state], 0)
+
+        def write() -> None:
+            block = xp.reshape(xp.stack(trail).T, shape)
+            out[some, part, column : column + len(trail)] = block
+
+        for move in leg:
+            moved = move(member, state, streams.uniform(times.start + done + 1))
+            state, done = moved[-1], done + len(moved)
+            if whole_paths:
+                trail += moved
+            # A few steps at a time, so that turning the paths sideways stays within the cache.
+            if len(trail) >= 16:
+                write()
+                trail, column = [], done + 1
+        if not whole_paths:
+            trail, column = [state], 0
+        if trail:
+            write()
+        advance(share)
+
+    done = 0
+    for leg in legs:
+        steps = sum(mover.steps for mover in leg)
+        if steps or len(times) == 1:
+            choices = max((mover.choices for mover in leg), default=1)
+            size = max(2 * backend.piece // (choices + 4), 16)
+            pieces = chain_pieces(backend, members, len(rows), size)
+            share = (steps / (len(times) - 1) if steps else 1.0) / max(len(pieces), 1)
+            backend.map(functools.partial(run, leg=leg, done=done, share=share), pieces)
+            done += steps
+    return out
+
+
+def _controlled_legs(
+    stages: list[Stage], pulls: Checkpoints[Array], chains: int
+) -> Iterator[list[SizedMover]]:
+    for steps, desirabilities in pulls.backwards():
+        yield from in_legs(
+            sized_mover(stages[k], desirabilities[k - steps.start], chains) for k in steps[::-1]
+        )
 
 
 def run_chains(
@@ -16,50 +139,24 @@ def run_chains(
     rows: range,
     *,
     whole_paths: bool,
+    states: Array | None = None,
+    time: int = 0,
     advance: Callable[[float], None] = lambda _: None,
 ) -> Array:
-    """State indices (members, rows, times): at every time, or at the last alone.
+    """`run_legs` under the controlled kernel: from the start law, or from `states` at `time`."""
+    arithmetic, members = recursions.arithmetic, recursions.terminal.shape[0]
+    backend = arithmetic.backend
+    stages, pulls = recursions.replay(time) if time else recursions.whole_replay
+    if states is None:
+        weights = recursions.by_pieces(arithmetic.multiply, recursions.initial, pulls.last)
+        start = starting_from(backend, arithmetic.relative(weights))
+    else:
 
-    `advance` is told each share of the work as it is done.
-    """
-    arithmetic, prior = recursions.arithmetic, recursions.prior
-    backend, members = arithmetic.backend, recursions.terminal.shape[0]
-    xp, (stages, pulls) = backend.xp, recursions.whole_replay
-    out = backend.empty((members, len(rows), prior.steps + 1 if whole_paths else 1), xp.int64)
-    weights = recursions.by_pieces(arithmetic.multiply, recursions.initial, pulls.last)
-    starts = Categorical(backend, arithmetic.relative(weights))
-    choices = max((stage.choices for stage in stages), default=1)
-    pieces = chain_pieces(backend, members, len(rows), max(2 * backend.piece // (choices + 4), 16))
+        def start(member: Array, row: Array, uniform: Array, /) -> Array:
+            return backend.take(states, row)
 
-    def run(piece: tuple[slice, slice], movers: list[Mover], first: int, share: float) -> None:
-        some, part = piece
-        streams = Streams.for_rows(backend, key, range(members)[some], rows[part])
-        member = member_of_chains(backend, some, part)
-        column = first if whole_paths else 0
-        shape = (some.stop - some.start, part.stop - part.start, -1)
-        if first == 0:
-            law = in_member(xp.zeros_like(member), member, weights, 1)
-            trail = [starts.draw(streams.uniform(0), law)]
-        else:
-            trail = [xp.reshape(out[some, part, column], (-1,))]
-        t = first
-        for move in movers:
-            moved = move(member, trail[-1], streams.uniform(t + 1))
-            t += len(moved)
-            trail = [*trail, *moved] if whole_paths else moved[-1:]
-        # A few rows at a time, so that turning the paths sideways stays within the cache.
-        for offset in range(0, len(trail), 16):
-            block = xp.stack(trail[offset : offset + 16])
-            at = column + offset
-            out[some, part, at : at + block.shape[0]] = xp.reshape(block.T, shape)
-        advance(share / len(pieces))
-
-    t = 0
-    for steps, desirabilities in pulls.backwards():
-        chains = members * len(rows)
-        movers = [stages[k].mover(desirabilities[k - steps.start], chains) for k in steps[::-1]]
-        share = len(steps) / len(stages) if stages else 1.0
-        backend.map(functools.partial(run, movers=movers, first=t, share=share), pieces)
-        t += sum(stages[k].steps for k in steps)
-        movers.clear()
-    return out
+    times = range(time, recursions.prior.steps + 1)
+    legs = _controlled_legs(stages, pulls, members * len(rows))
+    return run_legs(
+        backend, key, members, rows, times, start, legs, whole_paths=whole_paths, advance=advance
+    )

@@ -4,6 +4,7 @@
     backward    z_T = target / a_T        z_t(x) = exp(-q_t(x)) sum_x' p_t(x'|x) z_{t+1}(x')
 
 Here the target is normalised and each time's least cost is taken out; `Flow` puts both back.
+Against underflow, a_t is held multiplied by exp(log_gain[t]), and z_t divided by it.
 """
 
 import functools
@@ -15,12 +16,14 @@ import numpy as np
 from dfgpu.backend import Array, spans
 from dfgpu.flow.arithmetic import Arithmetic
 from dfgpu.flow.checkpoints import Checkpoints, Schedule, schedule
-from dfgpu.flow.costs import StateCosts
+from dfgpu.flow.costs import StateCosts, Weighted
 from dfgpu.flow.prior import Prior, Stage
 
-# Plain weights are at most 1 and steps never amplify them, so underflow costs at most 1e-308 for
-# each operation. Beside a weight above this floor, that is nothing.
+# Plain weights are at most 1 and only rescaling amplifies them, so underflow costs at most 1e-308
+# for each operation. Beside a weight above this floor, times that amplification, it is nothing.
 TRUSTED_WEIGHT = 1e-250
+_RESCALE_EVERY = 8
+_MOST_RESCALING = 1e50
 _CPU_TABLE_BYTES = 2500 << 20
 _CACHE_BYTES = 512 << 20
 # The target, both ends' tables, a step's input and a draw's running totals.
@@ -32,7 +35,7 @@ def stages_between(
 ) -> list[Stage]:
     if costs is None:
         return prior.stages(start, stop, arithmetic)
-    return costs.stages(prior, start, stop, arithmetic)
+    return [*costs.stages(prior, start, stop, arithmetic)]
 
 
 def table_schedule(
@@ -52,19 +55,78 @@ class Recursions:
     """a_t and z_t at any time, computed on demand from the nearest time that was kept."""
 
     def __init__(
-        self, prior: Prior, costs: StateCosts | None, log_target: Array, arithmetic: Arithmetic
+        self,
+        prior: Prior,
+        costs: StateCosts | None,
+        log_start: np.ndarray,
+        log_target: Array,
+        arithmetic: Arithmetic,
     ) -> None:
         self.prior, self.costs, self.arithmetic = prior, costs, arithmetic
-        self.log_target = log_target
-        self.initial = self.by_pieces(
-            arithmetic.from_log, arithmetic.backend.asarray(prior.log_initial())
-        )
-        self.final = self.push(self.initial, 0, prior.steps)
-        self.terminal = self.by_pieces(self._divide, log_target, self.final)
+        self.log_target, backend = log_target, arithmetic.backend
+        self.initial = self.by_pieces(arithmetic.from_log, backend.asarray(log_start))
+        self._rescalings: dict[int, Array] = {}
+        self.final = self._first_push()
+        self.log_gain = self._log_gains()
+        self._reached = self.final > self._final_floor()
+        self.terminal = self.by_pieces(self._divide, log_target, self.final, self._reached)
         self._laws = {0: self.initial, prior.steps: self.final}
         self._desirabilities = {prior.steps: self.terminal}
-        everything = 8 * math.prod(self.terminal.shape) * prior.steps
-        self._keep_every = max(-(-everything // _CACHE_BYTES), 1)
+
+    @functools.cached_property
+    def _keep_every(self) -> int:
+        states = sum(map(self.prior.num_states, range(self.prior.steps)))
+        everything, backend = 8 * self.terminal.shape[0] * states, self.arithmetic.backend
+        room = _CACHE_BYTES if backend.fits(4 * everything) else backend.budget() // 4
+        return max(-(-everything // min(room, _CACHE_BYTES)), 1)
+
+    def _first_push(self) -> Array:
+        """a_T. Costs drain plain weights, so every few steps their sum is brought back to 1."""
+        if self.costs is None or self.arithmetic.is_log:
+            return self.push(self.initial, 0, self.prior.steps)
+        xp, law = self.arithmetic.backend.xp, self.initial
+        for t in range(0, self.prior.steps, _RESCALE_EVERY):
+            if t:
+                mass = xp.sum(law, axis=1, keepdims=True)
+                self._rescalings[t] = 1 / xp.maximum(mass, 1 / _MOST_RESCALING)
+            law = self.push(law, t, min(t + _RESCALE_EVERY, self.prior.steps))
+        return law
+
+    def _log_gains(self) -> np.ndarray:
+        """The log of all rescaling before each time, (steps + 1, members)."""
+        if not self._rescalings:
+            return np.zeros((self.prior.steps + 1, 1))
+        backend, members = self.arithmetic.backend, self.final.shape[0]
+        xp, gains = backend.xp, np.zeros((self.prior.steps + 1, members))
+        factors = [xp.broadcast_to(one[:, 0], (members,)) for one in self._rescalings.values()]
+        gains[[t + 1 for t in self._rescalings]] = np.log(backend.to_numpy(xp.stack(factors)))
+        return np.cumsum(gains, axis=0)
+
+    def floor(self, t: int) -> float:
+        """Above this, a weight carried between time t and the end has lost nothing that counts."""
+        if self.arithmetic.is_log:
+            return -math.inf
+        gain = float(np.max(self.log_gain[-1] - self.log_gain[t]))
+        return TRUSTED_WEIGHT * math.exp(gain) if gain < 700 else math.inf
+
+    def _final_floor(self) -> Array:
+        """`floor` for a_T, tightened where rescaling was great.
+
+        A weight that underflowed early may grow to dominate. So the most that each step can lose
+        is pushed along with the law, in units of the floor.
+        """
+        if self.floor(0) < TRUSTED_WEIGHT * _MOST_RESCALING or self.costs is None:
+            return self.floor(0)
+        backend = self.arithmetic.backend
+        xp, lost = backend.xp, backend.full(self.initial.shape, 1.0)
+        most, ceiling = backend.full((), 1.0), 1 / TRUSTED_WEIGHT
+        for t, stage in enumerate(
+            self.costs.stages(self.prior, 0, self.prior.steps, self.arithmetic)
+        ):
+            lost = stage.step.push(lost * (stage.factor + 1e-300) + 1) * self._rescalings.get(t, 1)
+            most = xp.maximum(most, xp.max(lost))
+            lost = xp.minimum(lost, ceiling) + 1
+        return xp.where(most < ceiling, lost * TRUSTED_WEIGHT, math.inf)
 
     def by_pieces(self, function: Callable[..., Array], *tables: Array) -> Array:
         """An elementwise function of (members, states) tables."""
@@ -78,24 +140,26 @@ class Recursions:
         backend.map(fill, spans(states, max(backend.piece // members, 256)))
         return out
 
-    def reached(self, law: Array) -> Array:
-        """Where a law's value can be relied on and is not zero."""
-        return law > (-math.inf if self.arithmetic.is_log else TRUSTED_WEIGHT)
-
-    def _divide(self, log_target: Array, final: Array) -> Array:
+    def _divide(self, log_target: Array, final: Array, reached: Array) -> Array:
         xp, arithmetic = self.arithmetic.backend.xp, self.arithmetic
-        divisor = xp.where(self.reached(final), final, math.inf)
-        return log_target - divisor if arithmetic.is_log else xp.exp(log_target) / divisor
+        divisor = xp.where(reached, arithmetic.to_log(final), math.inf)
+        return arithmetic.from_log(log_target - divisor)
 
     def unreached_log_target(self) -> np.ndarray | None:
-        """The log target at the states that a_T misses, -inf elsewhere; None if it misses none."""
-        backend, reached = self.arithmetic.backend, self.reached(self.final)
-        if bool(backend.xp.all(reached)):
+        """The log target where a_T is zero or in doubt, else -inf; None if it is nowhere so."""
+        backend = self.arithmetic.backend
+        if bool(backend.xp.all(self._reached)):
             return None
-        return backend.to_numpy(backend.xp.where(reached, -math.inf, self.log_target))
+        return backend.to_numpy(backend.xp.where(self._reached, -math.inf, self.log_target))
 
     def stages(self, start: int, stop: int) -> list[Stage]:
-        return stages_between(self.prior, self.costs, start, stop, self.arithmetic)
+        stages = stages_between(self.prior, self.costs, start, stop, self.arithmetic)
+        for t in range(start, stop) if self._rescalings else ():
+            if t in self._rescalings:
+                stages[t - start] = Weighted(
+                    stages[t - start], self._rescalings[t], self.arithmetic
+                )
+        return stages
 
     def push(self, law: Array, start: int, stop: int) -> Array:
         for stage in self.stages(start, stop):
@@ -110,7 +174,7 @@ class Recursions:
     def law(self, t: int) -> Array:
         """a_t"""
         known = next(time for time in range(t, -1, -1) if time in self._laws)
-        while known + self._keep_every <= t:
+        while known < t and known + self._keep_every <= t:
             later = known + self._keep_every
             self._laws[later], known = self.push(self._laws[known], known, later), later
         return self.push(self._laws[known], known, t)
@@ -119,7 +183,7 @@ class Recursions:
         """z_t"""
         kept = self._desirabilities
         known = next(time for time in range(t, self.prior.steps + 1) if time in kept)
-        while known - self._keep_every >= t:
+        while known > t and known - self._keep_every >= t:
             earlier = known - self._keep_every
             kept[earlier], known = self.pull(kept[known], earlier, known), earlier
         return self.pull(kept[known], t, known)
