@@ -1,13 +1,16 @@
 """The order of a sweep: spins that share no edge are updated together."""
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+
+from dfgpu.backend import Array, Backend
 
 # From this mean degree over N on, a matmul with all spins beats gathering the neighbours.
 _DENSE_SHARE = 0.08
 _DENSE_BLOCK = 24
+_MOST_PACKED_DEGREE = 12
 
 
 class Block(NamedTuple):
@@ -20,14 +23,46 @@ class Block(NamedTuple):
     """
 
     sites: slice
-    slots: np.ndarray
-    neighbours: np.ndarray | None = None
+    slots: Array
+    neighbours: Array = None
     colours: tuple[slice, ...] = ()
-    inner: np.ndarray | None = None
+    inner: Array = None
 
 
-def is_dense(count: int, num_edges: int) -> bool:
-    return 2 * num_edges > _DENSE_SHARE * count * count
+def _packed_cost(degrees: np.ndarray) -> np.ndarray:
+    return np.asarray(0.9 + 2.0 ** np.minimum(degrees, 60) / 32)
+
+
+def _gathered_cost(degrees: np.ndarray) -> np.ndarray:
+    return np.asarray(5 + 0.3 * degrees)
+
+
+class Layout(NamedTuple):
+    """How a graph is best swept: "packed", "gathered" or "dense".
+
+    `cost` is a sweep of one chain, in rough nanoseconds of a CPU core. `chains` make a piece.
+    """
+
+    kind: str
+    cost: float
+    chains: int
+    degrees: np.ndarray
+
+    @classmethod
+    def of(cls, backend: Backend, edges: np.ndarray, has_field: np.ndarray, packable: bool) -> Self:
+        count = len(has_field)
+        degrees = np.bincount(edges.ravel(), minlength=count) + has_field
+        kind, cost = "gathered", _gathered_cost(degrees).sum()
+        if 2 * len(edges) > _DENSE_SHARE * count * count:
+            kind, cost = "dense", count * (7 + count / 40)
+        elif packable and degrees.max(initial=0) <= _MOST_PACKED_DEGREE:
+            kind, cost = min(
+                (kind, cost), ("packed", _packed_cost(degrees).sum()), key=lambda c: c[1]
+            )
+        # The other two make many small calls, so they need long rows.
+        least = 256 if kind == "gathered" else 1024
+        chains = min(max(8 * backend.piece // (count + 1), least), max(backend.piece // 8, 64))
+        return cls(kind, max(float(cost), 1), 1 << chains.bit_length() - 1, degrees)
 
 
 def _adjacency(count: int, tails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,35 +81,37 @@ def _greedy_colours(count: int, edges: np.ndarray) -> np.ndarray:
 
 
 def sweep_blocks(
-    count: int, edges: np.ndarray, has_field: np.ndarray, most_sites: int
+    layout: Layout, edges: np.ndarray, has_field: np.ndarray, piece: int
 ) -> tuple[np.ndarray, list[Block]]:
     """The spin at each place of the sweep, and the blocks.
 
     Coefficients are numbered: the couplings, then the fields, then a zero. A field is a coupling
-    to one more spin, number `count`, which stays +1.
+    to one more spin, number N, which stays +1.
     """
+    count = len(has_field)
     colours = _greedy_colours(count, edges)
-    degrees = np.bincount(edges.ravel(), minlength=count) + has_field
-    order = np.lexsort((-degrees, colours))
+    order = np.lexsort((-layout.degrees, colours))
     place, fielded = np.argsort(order), np.flatnonzero(has_field)
     ends, numbers, zero = place[edges], np.arange(len(edges)), len(edges) + count
     tails = np.concatenate([ends[:, 0], ends[:, 1], place[fielded]])
     heads = np.concatenate([ends[:, 1], ends[:, 0], np.full(fielded.size, count)])
     slots = np.concatenate([numbers, numbers, len(edges) + fielded])
     bounds = np.concatenate([[0], np.cumsum(np.bincount(colours))]).tolist()
-    if is_dense(count, len(edges)):
+    if layout.kind == "dense":
         matrix = np.full((count, count + 1), zero)
         matrix[tails, heads] = slots
         return order, _dense_blocks(matrix, bounds, zero)
     arcs, starts = _adjacency(count, tails)
     heads, slots = np.append(heads[arcs], count), np.append(slots[arcs], zero)
-    blocks, degrees = [], degrees[order]
+    blocks, degrees = [], np.maximum(layout.degrees[order], 1)
+    costs = (_packed_cost if layout.kind == "packed" else _gathered_cost)(degrees)
     for first, end in itertools.pairwise(bounds):
         while first < end:
-            degree = max(int(degrees[first]), 1)
-            stop = min(first + max(4 * most_sites // max(degree, 4), 1), end)
-            # Spins of far lower degree would be mostly padding.
-            stop = first + max(int(np.sum(2 * degrees[first:stop] + 4 > degree)), 1)
+            degree = int(degrees[first])
+            elements = 2**degree / 256 if layout.kind == "packed" else max(degree, 4) / 4
+            some = costs[first : min(first + max(int(piece / layout.chains / elements), 1), end)]
+            # Spins of lower degree are padded, while that costs less than a block of their own.
+            stop = first + int(np.sum(np.cumsum(costs[first] - some) <= 100))
             at = starts[first:stop, None] + np.arange(degree)
             at = np.where(at < starts[first + 1 : stop + 1, None], at, -1)
             blocks.append(Block(slice(first, stop), slots[at], heads[at]))

@@ -8,10 +8,9 @@ import numpy as np
 
 from dfgpu.backend import Backend
 from dfgpu.errors import TooLargeError, whole_number
-from dfgpu.methods.annealed.blocks import is_dense
+from dfgpu.methods.annealed.blocks import Layout
 from dfgpu.methods.annealed.guide import POPULATION, Annealing, Landscape
 from dfgpu.methods.annealed.schedule import SWEEPS_PER_STAGE, Profile, rough_length
-from dfgpu.methods.annealed.sweeps import chains_for
 from dfgpu.methods.corrected import Attempt, Target, settle
 from dfgpu.methods.corrected.check import FEWEST_POPULATIONS
 from dfgpu.methods.corrected.runs import power_of_two
@@ -21,9 +20,9 @@ from dfgpu.methods.sampler import Progress, Sampler
 
 PARTICLES = FEWEST_POPULATIONS * POPULATION
 _GROWTH = 3
-# In updates of a lattice spin, for one member: a run that is over in a moment; the longest run
-# that a CPU goes on to unasked; and the longest that it starts with.
-_BRIEF, _LONG, _LONGEST = 2.0**25, 2.0**35, 2.0**41
+# In units of `Layout.cost`, for one member: a run that is over in a moment; the longest run that
+# a CPU goes on to unasked; and the longest that it starts with.
+_BRIEF, _LONG, _LONGEST = 2.0**27, 2.0**36, 2.0**42
 
 
 @dataclass(frozen=True)
@@ -32,13 +31,7 @@ class Route:
     sweeps: int | None
     particles: int
     check: bool
-
-
-def _sweep_cost(target: Target, particles: int) -> float:
-    """Of one sweep of all particles, in updates of a lattice spin."""
-    count, num_edges = target.num_spins, len(target.edges)
-    each = 2 + count / 150 if is_dense(count, num_edges) else 0.7 + 0.15 * num_edges / max(count, 1)
-    return max(count, 1) * each * particles
+    sweep_cost: float
 
 
 def _patience(backend: Backend) -> float:
@@ -66,7 +59,8 @@ def plan(
     least = PARTICLES if check else 1
     particles = whole_number("particles", particles, least=least, most=1 << 30)
     particles = max(power_of_two(particles), PARTICLES)
-    cost = _sweep_cost(target, particles)
+    layout = Layout.of(backend, target.edges, target.fields.any(axis=0), packable=True)
+    cost = layout.cost * particles
     if sweeps is None:
         expected = _first_sweeps(rough_length(target), cost)
         if expected * cost > _LONGEST * _patience(backend):
@@ -77,31 +71,28 @@ def plan(
             )
     else:
         expected = sweeps = whole_number("sweeps", sweeps, least=1, most=1 << 30)
-    dense, chains = (
-        is_dense(count, num_edges),
-        min(chains_for(backend, count, num_edges), particles),
-    )
+    dense, chains = layout.kind == "dense", min(layout.chains, particles)
     entries = count * count if dense else 3 * num_edges + count
     memory = 3 * particles * (count + 64) + 32 * entries * (1 + target.members)
     memory += backend.threads * (chains * count * (12 if dense else 5) + 24 * entries)
     job = f"annealing {particles:,} particles of {count:,} spins"
     backend.require(memory, job, "use fewer particles or a smaller batch")
-    work = 40.0 * expected * cost * target.members
+    work = 10.0 * expected * cost * target.members
     details = {"sweeps": expected, "particles": particles}
-    route = Route(target, sweeps, particles, check)
+    route = Route(target, sweeps, particles, check, cost)
     return Plan("annealed", False, memory, work, backend.name, details, route=route)
 
 
 def _attempts(route: Route) -> Iterator[Attempt]:
     landscape = Landscape(route.target)
-    profile, cost = Profile.of(landscape), _sweep_cost(route.target, route.particles)
+    profile, cost = Profile.of(landscape), route.sweep_cost
     sweeps = route.sweeps or _first_sweeps(profile.length, cost)
     most = route.sweeps or max(_GROWTH * sweeps, _LONG * _patience(landscape.backend) / cost)
     while sweeps <= most:
         guide = Annealing(landscape, profile.schedule(sweeps))
         # An anneal that is too short to be right gives another answer at another speed.
         witness = Annealing(landscape, profile.schedule(max(sweeps // 2, 1)))
-        details = {"sweeps": guide.sweeps, "stages": guide.steps}
+        details = {"sweeps": guide.schedule.sweeps, "stages": guide.steps}
         yield Attempt(guide, details, route.particles, witness=lambda w=witness: w, thinning=1)
         sweeps *= _GROWTH
 

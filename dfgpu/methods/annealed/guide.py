@@ -8,11 +8,12 @@ import numpy as np
 from dfgpu.backend import Array, Streams, spans
 from dfgpu.flow.draw import draw_bit
 from dfgpu.flow.particles import Guide
+from dfgpu.methods.annealed.noise import WORD
 from dfgpu.methods.annealed.sweeps import Sweeps
 from dfgpu.methods.corrected import Target
 from dfgpu.models import Ising
 
-POPULATION = 64
+POPULATION = WORD
 # Ordered Metropolis sweeps flip a spin that feels no field like clockwork; these ones do not.
 _HEAT_BATH_EVERY = 4
 
@@ -22,7 +23,9 @@ class Landscape:
 
     def __init__(self, target: Target) -> None:
         self.target, self.backend = target, target.backend
-        self.sweeps = Sweeps(target.backend, target.fields, target.edges, target.couplings)
+        self.sweeps = Sweeps(
+            target.backend, target.fields, target.edges, target.couplings, width=POPULATION
+        )
         self.has_fields = bool(target.fields.any())
         self._fields = target.backend.asarray(target.fields[:, None, self.sweeps.order])
         edges, nothing = np.argsort(self.sweeps.order)[target.edges], np.zeros(target.num_spins)
@@ -68,7 +71,8 @@ class Annealing(Guide):
     def __init__(self, landscape: Landscape, schedule: Schedule) -> None:
         self.landscape, self.schedule = landscape, schedule
         self.backend, self.chains = landscape.backend, landscape.sweeps.chains
-        self.steps, self.sweeps = schedule.scales.shape[1], schedule.sweeps
+        self.steps = schedule.scales.shape[1]
+        self.sweeps = schedule.sweeps * landscape.sweeps.cost / landscape.sweeps.count
         # The caller multiplies by the whole target, so the last step takes it out again.
         self._scales = self.backend.asarray(np.pad(schedule.scales, ((0, 0), (0, 1), (0, 0))))
         self._most = schedule.scales.max(axis=(0, 2))

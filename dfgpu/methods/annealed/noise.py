@@ -11,37 +11,66 @@ import numpy as np
 
 from dfgpu.backend import Array, Backend, Streams, derive_key
 
+WORD = 64
 _SQUARES = 8
+# A random word holds, from the top down: an order of the strata, a gap for a count, an offset.
+_OFFSET_BITS, _GAP_BITS = 40, 7
+_USED_BITS = ((_SQUARES * WORD - 1) << _GAP_BITS + _OFFSET_BITS) + (1 << _OFFSET_BITS) - 1
 
 
-@functools.lru_cache(maxsize=16)
-def _strata(backend: Backend, width: int) -> Array:
-    """Rows of the strata's lower ends; every row and every column has each equally often."""
+def _orders(width: int) -> np.ndarray:
+    """Stacked Latin squares: every row and every column has each stratum equally often."""
     streams = Streams.for_rows(Backend(), derive_key(0, "strata"), range(1), range(width))
     shifts, symbols = np.argsort(streams.bits(range(2 * _SQUARES))).reshape(2, _SQUARES, width)
     cyclic = (np.arange(width)[:, None] + shifts[:, None, :]) % width
-    squares = symbols[np.arange(_SQUARES)[:, None, None], cyclic]
-    return backend.asarray((squares.reshape(-1, width) / width).astype(np.float32))
+    return np.asarray(symbols[np.arange(_SQUARES)[:, None, None], cyclic].reshape(-1, width))
 
 
-class Noise:
-    """For one sweep: `streams` has a stream for each `width` chains, and spends `counters`."""
+@functools.lru_cache(maxsize=16)
+def _lower_ends(backend: Backend, width: int) -> Array:
+    return backend.asarray((_orders(width) / width).astype(np.float32))
+
+
+@functools.lru_cache(maxsize=16)
+def _lowest_strata(backend: Backend) -> Array:
+    """By order and then k: the word whose bits are the particles in the k lowest strata."""
+    below = _orders(WORD)[:, None, :] < np.arange(1 << _GAP_BITS)[:, None]
+    return backend.asarray(np.packbits(below, axis=2, bitorder="little").view("<u8").ravel())
+
+
+class Margins:
+    """For one sweep, with a stream for each `width` chains. A spin flips if its margin plus the
+    cost of the flip is negative.
+    """
 
     def __init__(self, streams: Streams, counters: range, members: int, width: int) -> None:
         self._backend = backend = streams.backend
-        xp, self._strata = backend.xp, _strata(backend, width)
+        xp, self._strata = backend.xp, _lower_ends(backend, width)
         uniforms = xp.reshape(streams.uniform(counters), (len(counters), members, -1))
         scaled = xp.permute_dims(uniforms, (1, 0, 2)) * self._strata.shape[0]
         whole = xp.floor(scaled)
         self._rows = xp.astype(whole, xp.int64)
         self._offsets = xp.astype((scaled - whole) / width, xp.float32)[..., None]
 
-    def margins(self, sites: slice, rule: str) -> Array:
-        """float32 (members, sites, chains). A spin flips if margin plus cost is negative."""
+    def at(self, sites: slice, rule: str) -> Array:
+        """float32 (members, sites, chains)."""
         xp = self._backend.xp
         uniforms = self._backend.take(self._strata, self._rows[:, sites, :])
         uniforms += self._offsets[:, sites, :, :]
         uniforms = xp.reshape(uniforms, (*uniforms.shape[:2], -1))
-        if rule == "heat-bath":
-            uniforms /= 1 - uniforms
-        return xp.log(uniforms)
+        with np.errstate(divide="ignore"):
+            if rule == "heat-bath":
+                uniforms /= 1 - uniforms
+            return xp.log(uniforms)
+
+
+def coin_levels(backend: Backend, chances: Array) -> Array:
+    """Probabilities in the form that `coin_words` takes."""
+    return backend.xp.astype(chances * float(WORD << _OFFSET_BITS), backend.xp.int64)
+
+
+def coin_words(backend: Backend, levels: Array, random_words: Array) -> Array:
+    """Words of 64 coins, each coin 1 with its level's probability. The arguments broadcast."""
+    places = levels + backend.xp.astype(random_words & _USED_BITS, backend.xp.int64)
+    places >>= _OFFSET_BITS
+    return backend.take(_lowest_strata(backend), places)

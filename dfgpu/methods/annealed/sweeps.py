@@ -5,36 +5,36 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dfgpu.backend import Array, Backend, Streams
-from dfgpu.methods.annealed.blocks import Block, is_dense, sweep_blocks
-from dfgpu.methods.annealed.noise import Noise
+from dfgpu.backend import Array, Backend, Streams, spans
+from dfgpu.methods.annealed.blocks import Block, Layout, sweep_blocks
+from dfgpu.methods.annealed.noise import WORD, Margins
+from dfgpu.methods.annealed.packed import sweep_packed
 
 # While no flip costs more than this, float32 holds every coefficient to within 1e-5.
 _FLOAT32_COST = 256.0
-
-
-def chains_for(backend: Backend, count: int, num_edges: int) -> int:
-    """Chains in a piece of work. A dense sweep makes many small calls, so it needs long rows."""
-    least = 1024 if is_dense(count, num_edges) else 256
-    chains = min(max(8 * backend.piece // (count + 1), least), max(backend.piece // 8, 64))
-    return 1 << chains.bit_length() - 1
 
 
 class Sweeps:
     """For laws exp(b fields . s + a couplings . s_i s_j), one for each row of the coefficients.
 
     Spins are int8 +-1 of shape (members, N + 1, chains), with spin `order[k]` in row k and +1 in
-    the last row.
+    the last row. Each run of `width` chains shares its random numbers, as `noise` describes.
     """
 
     def __init__(
-        self, backend: Backend, fields: np.ndarray, edges: np.ndarray, couplings: np.ndarray
+        self,
+        backend: Backend,
+        fields: np.ndarray,
+        edges: np.ndarray,
+        couplings: np.ndarray,
+        *,
+        width: int = 1,
     ) -> None:
-        self.backend, self.count = backend, fields.shape[1]
-        self.chains = chains_for(backend, self.count, len(edges))
-        self._dense = is_dense(self.count, len(edges))
-        most_sites = max(backend.piece // self.chains, 1)
-        self.order, blocks = sweep_blocks(self.count, edges, fields.any(axis=0), most_sites)
+        self.backend, self.count, self._width = backend, fields.shape[1], width
+        has_field = fields.any(axis=0)
+        layout = Layout.of(backend, edges, has_field, width == WORD)
+        self.kind, self.cost, self.chains = layout.kind, layout.cost, layout.chains
+        self.order, blocks = sweep_blocks(layout, edges, has_field, backend.piece)
         self._blocks = [
             Block(*(backend.asarray(part) if isinstance(part, np.ndarray) else part for part in b))
             for b in blocks
@@ -47,14 +47,15 @@ class Sweeps:
 
     def random_spins(self, streams: Streams, members: int) -> Array:
         """Uniform states, one for each stream. They spend counters below N."""
-        xp, backend = self.backend.xp, self.backend
-        spins = backend.full(
-            (members, self.count + 1, streams.keys.shape[0] // members), 1, xp.int8
-        )
-        for block in self._blocks:
-            coins = streams.uniform(range(block.sites.start, block.sites.stop)) < 0.5
-            coins = xp.reshape(xp.astype(coins, xp.int8), (coins.shape[0], members, -1))
-            spins[:, block.sites, :] = xp.permute_dims(coins, (1, 0, 2)) * 2 - 1
+        xp, backend, chains = self.backend.xp, self.backend, streams.keys.shape[0]
+        spins = backend.full((members, self.count + 1, chains // members), 1, xp.int8)
+        shifts = backend.arange(8, dtype=xp.uint8)[:, None]
+        for part in spans(-(-self.count // 8), backend.piece // chains):
+            eights = xp.astype(streams.bits(range(part.start, part.stop)) >> 56, xp.uint8)
+            coins = xp.astype(eights[:, None, :] >> shifts & 1, xp.int8)
+            coins = xp.permute_dims(xp.reshape(coins, (-1, members, chains // members)), (1, 0, 2))
+            first, stop = 8 * part.start, min(8 * part.stop, self.count)
+            spins[:, first:stop, :] = coins[:, : stop - first, :] * 2 - 1
         return spins
 
     def digits(self, spins: Array) -> Array:
@@ -87,8 +88,8 @@ class Sweeps:
     ) -> Array:
         """One sweep for each of `rules`, "metropolis" or "heat-bath"; `spins` may be overwritten.
 
-        `scales` (members, 2) holds a and b, and none exceeds `most` in size. The chains share
-        `streams` in equal runs (see `Noise`), and each sweep spends N counters from `counter` on.
+        `scales` (members, 2) holds a and b, and none exceeds `most` in size. `streams` has one
+        for each `width` chains, and a sweep spends N counters from `counter` on.
         """
         xp, count = self.backend.xp, spins.shape[0]
         coefficients = self._coefficients(members, scales, most)
@@ -98,24 +99,26 @@ class Sweeps:
             return xp.reshape(flat, (count, *slots.shape))
 
         outer = [matrix(block.slots) for block in self._blocks]
-        inner = [matrix(block.inner) for block in self._blocks] if self._dense else []
-        width = count * spins.shape[2] // streams.keys.shape[0]
-        spins = xp.astype(spins, coefficients.dtype) if self._dense else spins
-        with np.errstate(divide="ignore"):
-            for rule in rules:
-                noise = Noise(streams, range(counter, counter + self.count), count, width)
-                counter += self.count
-                for number, block in enumerate(self._blocks):
-                    margins = noise.margins(block.sites, rule)
-                    if self._dense:
-                        self._update_dense(spins, block, outer[number], inner[number], margins)
-                    else:
-                        self._update_sparse(spins, block, outer[number], margins)
+        if self.kind == "packed":
+            sweep_packed(spins, self._blocks, outer, rules, streams, counter)
+            return spins
+        dense = self.kind == "dense"
+        inner = [matrix(block.inner) for block in self._blocks] if dense else []
+        spins = xp.astype(spins, coefficients.dtype) if dense else spins
+        for rule in rules:
+            noise = Margins(streams, range(counter, counter + self.count), count, self._width)
+            counter += self.count
+            for number, block in enumerate(self._blocks):
+                margins = noise.at(block.sites, rule)
+                if dense:
+                    self._update_dense(spins, block, outer[number], inner[number], margins)
+                else:
+                    self._update_gathered(spins, block, outer[number], margins)
         return xp.astype(spins, xp.int8, copy=False)
 
     # In both updates the new spin has the sign of its field plus its old value times its margin.
 
-    def _update_sparse(self, spins: Array, block: Block, matrix: Array, margins: Array) -> None:
+    def _update_gathered(self, spins: Array, block: Block, matrix: Array, margins: Array) -> None:
         xp = self.backend.xp
         around = xp.take(spins, xp.reshape(block.neighbours, (-1,)), axis=1)
         around = xp.reshape(xp.astype(around, matrix.dtype), (*matrix.shape, -1))
