@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from dfgpu.flow.arithmetic import peak_of, safe_log
+from dfgpu.flow.particles import Guide
 
 # Equal weights leave only rounding, in sums that are about as large as ln Z.
 _ROUNDING = 1e-12
@@ -27,7 +28,7 @@ class Estimate:
 
     A population's mean weight estimates Z. `mean` is the mean of those estimates, `scatter` the
     sum of their squared deviations, and `crowding` the sum of the families' squared weights.
-    `rounding` is an error in ln Z that more particles do not reduce.
+    `rounding` and `unseen` are the guide's.
     """
 
     populations: int
@@ -37,13 +38,12 @@ class Estimate:
     scatter: np.ndarray
     crowding: np.ndarray
     rounding: float
+    unseen: float
 
     @classmethod
-    def of(
-        cls, log_weights: np.ndarray, families: np.ndarray, population: int, rounding: float
-    ) -> Self:
+    def of(cls, log_weights: np.ndarray, families: np.ndarray, guide: Guide) -> Self:
         """From arrays (members, particles) of whole populations."""
-        members, count = log_weights.shape
+        (members, count), population = log_weights.shape, guide.population
         scale = np.maximum(log_weights.max(axis=1), -1e300)
         totals = means = np.exp(log_weights - peak_of(np, log_weights, 1))
         if population > 1:
@@ -52,9 +52,8 @@ class Estimate:
             totals, means = totals.reshape(members, -1), grouped.mean(axis=1).reshape(members, -1)
         scatter = means.var(axis=1) * means.shape[1]
         crowding = np.square(totals).sum(axis=1)
-        return cls(
-            count // population, count, scale, means.mean(axis=1), scatter, crowding, rounding
-        )
+        sums = means.mean(axis=1), scatter, crowding
+        return cls(count // population, count, scale, *sums, guide.rounding, guide.unseen)
 
     @classmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:
@@ -68,7 +67,7 @@ class Estimate:
         crowding = shrink**2 * [part.crowding for part in parts]
         sizes = int(counts.sum()), sum(part.particles for part in parts)
         sums = scatter.sum(axis=0), crowding.sum(axis=0)
-        return cls(*sizes, scales.max(axis=0), mean, *sums, parts[0].rounding)
+        return cls(*sizes, scales.max(axis=0), mean, *sums, parts[0].rounding, parts[0].unseen)
 
     @classmethod
     def stacked(cls, parts: Sequence[Self]) -> Self:
@@ -97,7 +96,8 @@ class Estimate:
         freedom = np.maximum(self.effective_populations - 1, 1)
         widening = 1 + 1.25 / freedom + 1.6 / freedom**2
         rounding = self.rounding + _ROUNDING * (1 + np.abs(self.log_z))
-        return np.asarray(np.hypot(widening * np.sqrt(self.spread / self.populations), rounding))
+        scatter = widening * np.sqrt(self.spread / self.populations)
+        return np.asarray(np.hypot(np.hypot(scatter, rounding), self.unseen / self.particles))
 
     @property
     def worth(self) -> np.ndarray:

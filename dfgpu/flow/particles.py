@@ -38,6 +38,8 @@ class Guide(ABC):
     fixed_shapes: bool = False
     # The error that the guide's own rounding may leave in ln Z.
     rounding: float = 0.0
+    # Particles' worth of weight that may lie in states too rare for any particle to have met.
+    unseen: float = 0.0
 
     @abstractmethod
     def start(self, members: slice, streams: Streams) -> tuple[tuple[Array, ...], Array]:

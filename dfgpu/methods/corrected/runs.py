@@ -91,7 +91,7 @@ class Runner:
         log_weights, families = map(
             self.target.backend.to_numpy, (cloud.log_weights, cloud.families)
         )
-        return Estimate.of(log_weights, families, self.guide.population, self.guide.rounding)
+        return Estimate.of(log_weights, families, self.guide)
 
     def averages(
         self, blocks: int, statistic: Statistic, advance: Advance
