@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 
 from dfgpu.flow.arithmetic import peak_of, safe_log
-from dfgpu.flow.particles import Guide
 
 # Equal weights leave only rounding, in sums that are about as large as ln Z.
 _ROUNDING = 1e-12
@@ -41,9 +40,16 @@ class Estimate:
     unseen: float
 
     @classmethod
-    def of(cls, log_weights: np.ndarray, families: np.ndarray, guide: Guide) -> Self:
+    def of(
+        cls,
+        log_weights: np.ndarray,
+        families: np.ndarray,
+        population: int,
+        rounding: float,
+        unseen: float = 0.0,
+    ) -> Self:
         """From arrays (members, particles) of whole populations."""
-        (members, count), population = log_weights.shape, guide.population
+        members, count = log_weights.shape
         scale = np.maximum(log_weights.max(axis=1), -1e300)
         totals = means = np.exp(log_weights - peak_of(np, log_weights, 1))
         if population > 1:
@@ -53,7 +59,7 @@ class Estimate:
         scatter = means.var(axis=1) * means.shape[1]
         crowding = np.square(totals).sum(axis=1)
         sums = means.mean(axis=1), scatter, crowding
-        return cls(count // population, count, scale, *sums, guide.rounding, guide.unseen)
+        return cls(count // population, count, scale, *sums, rounding, unseen)
 
     @classmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:

@@ -49,13 +49,13 @@ class Layout(NamedTuple):
     degrees: np.ndarray
 
     @classmethod
-    def of(cls, backend: Backend, edges: np.ndarray, has_field: np.ndarray, packable: bool) -> Self:
+    def of(cls, backend: Backend, edges: np.ndarray, has_field: np.ndarray) -> Self:
         count = len(has_field)
         degrees = np.bincount(edges.ravel(), minlength=count) + has_field
         kind, cost = "gathered", _gathered_cost(degrees).sum()
         if 2 * len(edges) > _DENSE_SHARE * count * count:
             kind, cost = "dense", count * (7 + count / 40)
-        elif packable and degrees.max(initial=0) <= _MOST_PACKED_DEGREE:
+        elif degrees.max(initial=0) <= _MOST_PACKED_DEGREE:
             kind, cost = min(
                 (kind, cost), ("packed", _packed_cost(degrees).sum()), key=lambda c: c[1]
             )

@@ -59,7 +59,7 @@ def plan(
     least = PARTICLES if check else 1
     particles = whole_number("particles", particles, least=least, most=1 << 30)
     particles = max(power_of_two(particles), PARTICLES)
-    layout = Layout.of(backend, target.edges, target.fields.any(axis=0), packable=True)
+    layout = Layout.of(backend, target.edges, target.fields.any(axis=0))
     cost = layout.cost * particles
     if sweeps is None:
         expected = _first_sweeps(rough_length(target), cost)

@@ -23,9 +23,7 @@ class Landscape:
 
     def __init__(self, target: Target) -> None:
         self.target, self.backend = target, target.backend
-        self.sweeps = Sweeps(
-            target.backend, target.fields, target.edges, target.couplings, width=POPULATION
-        )
+        self.sweeps = Sweeps(target.backend, target.fields, target.edges, target.couplings)
         self.has_fields = bool(target.fields.any())
         self._fields = target.backend.asarray(target.fields[:, None, self.sweeps.order])
         edges, nothing = np.argsort(self.sweeps.order)[target.edges], np.zeros(target.num_spins)

@@ -18,21 +18,15 @@ class Sweeps:
     """For laws exp(b fields . s + a couplings . s_i s_j), one for each row of the coefficients.
 
     Spins are int8 +-1 of shape (members, N + 1, chains), with spin `order[k]` in row k and +1 in
-    the last row. Each run of `width` chains shares its random numbers, as `noise` describes.
+    the last row.
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        fields: np.ndarray,
-        edges: np.ndarray,
-        couplings: np.ndarray,
-        *,
-        width: int = 1,
+        self, backend: Backend, fields: np.ndarray, edges: np.ndarray, couplings: np.ndarray
     ) -> None:
-        self.backend, self.count, self._width = backend, fields.shape[1], width
+        self.backend, self.count = backend, fields.shape[1]
         has_field = fields.any(axis=0)
-        layout = Layout.of(backend, edges, has_field, width == WORD)
+        layout = Layout.of(backend, edges, has_field)
         self.kind, self.cost, self.chains = layout.kind, layout.cost, layout.chains
         self.order, blocks = sweep_blocks(layout, edges, has_field, backend.piece)
         self._blocks = [
@@ -88,8 +82,8 @@ class Sweeps:
     ) -> Array:
         """One sweep for each of `rules`, "metropolis" or "heat-bath"; `spins` may be overwritten.
 
-        `scales` (members, 2) holds a and b, and none exceeds `most` in size. `streams` has one
-        for each `width` chains, and a sweep spends N counters from `counter` on.
+        `scales` (members, 2) holds a and b, and none exceeds `most` in size. The chains share
+        `streams` in equal runs (see `noise`), and a sweep spends N counters from `counter` on.
         """
         xp, count = self.backend.xp, spins.shape[0]
         coefficients = self._coefficients(members, scales, most)
@@ -99,14 +93,15 @@ class Sweeps:
             return xp.reshape(flat, (count, *slots.shape))
 
         outer = [matrix(block.slots) for block in self._blocks]
-        if self.kind == "packed":
+        width = count * spins.shape[2] // streams.keys.shape[0]
+        if self.kind == "packed" and width == WORD:
             sweep_packed(spins, self._blocks, outer, rules, streams, counter)
             return spins
         dense = self.kind == "dense"
         inner = [matrix(block.inner) for block in self._blocks] if dense else []
         spins = xp.astype(spins, coefficients.dtype) if dense else spins
         for rule in rules:
-            noise = Margins(streams, range(counter, counter + self.count), count, self._width)
+            noise = Margins(streams, range(counter, counter + self.count), count, width)
             counter += self.count
             for number, block in enumerate(self._blocks):
                 margins = noise.at(block.sites, rule)

@@ -88,10 +88,9 @@ class Runner:
         return Cloud(*(backend.xp.concat(parts, axis=-1) for parts in zip(*pieces, strict=True)))
 
     def estimate(self, cloud: Cloud) -> Estimate:
-        log_weights, families = map(
-            self.target.backend.to_numpy, (cloud.log_weights, cloud.families)
-        )
-        return Estimate.of(log_weights, families, self.guide)
+        guide, to_numpy = self.guide, self.target.backend.to_numpy
+        arrays = to_numpy(cloud.log_weights), to_numpy(cloud.families)
+        return Estimate.of(*arrays, guide.population, guide.rounding, guide.unseen)
 
     def averages(
         self, blocks: int, statistic: Statistic, advance: Advance
