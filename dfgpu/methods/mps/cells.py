@@ -1,7 +1,7 @@
 """Any square lattice as an open one whose sites, the cells, hold a few spins each.
 
 A periodic side is folded in two, which puts its seam inside a cell. Where that leaves cells of
-one spin, two columns are joined, since a larger cell makes a step more of a matrix product.
+one spin, three columns are joined, since a larger cell makes for fewer and longer steps.
 """
 
 import functools
@@ -14,6 +14,7 @@ from dfgpu.methods.mps.recognition import NONE, Lattice
 
 # A field this far above a spin's couplings fixes it, to all the digits of float64.
 _DECISIVE = 20.0
+_JOINED = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Grid:
         sides = places.max(axis=0, initial=0) + 1
         if sides[0] < sides[1]:
             places, sides = places[:, ::-1], sides[::-1]
-        joined = 2 if slots == 1 else 1
+        joined = min(_JOINED, int(sides[1])) if slots == 1 else 1
         spins = np.full((sides[0], -(-sides[1] // joined) * joined, slots), NONE)
         spins[places[:, 0], places[:, 1], slot] = np.arange(len(places))
         return cls(spins.reshape(sides[0], -1, joined * slots), slots)

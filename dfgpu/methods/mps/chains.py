@@ -5,12 +5,14 @@ One pass sums the cells from the right, and a second draws them from the left. A
 the matrices, so each step multiplies by all of a cell's matrices at once and keeps one product.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from dfgpu.backend import Array, Backend, Streams
+from dfgpu.flow.arithmetic import safe_log
 from dfgpu.flow.batching import member_of_chains
 from dfgpu.flow.draw import draw
 from dfgpu.flow.particles import Proposal
@@ -20,6 +22,11 @@ from dfgpu.methods.mps.recognition import NONE
 
 # From a cell's number and its weights (chains, states), to the state that each chain takes.
 Choose = Callable[[int, Array], Array]
+# Chains in one matrix product. Its rounding may depend on its shape, and samples must not depend
+# on the size of a batch, which is always a multiple of this.
+_TILE = 256
+# Cells that share one call for random numbers, and one logarithm.
+_RUN = 8
 
 
 class Chains(Proposal):
@@ -44,14 +51,16 @@ class Chains(Proposal):
         widest = max(cell.shape[-1] for row in found.rows for cell in row)
         self._ones = backend.full(widest, 1.0, self._dtype)
         self.chains = chains_per_piece(backend, found.grid, widest)
-        self.fixed_shapes = self._dtype == backend.xp.float32
 
     def draw(self, members: slice, streams: Streams) -> tuple[Array, Array]:
         backend, xp, size = self.backend, self.backend.xp, members.stop - members.start
         count = streams.keys.shape[0] // size
-        path, log_q = self._walk(
-            members, count, lambda cell, weights: draw(backend, weights, streams.uniform(cell))
-        )
+        uniforms = functools.lru_cache(1)(lambda k: streams.uniform(range(k, k + _RUN)))
+
+        def choose(cell: int, weights: Array) -> Array:
+            return draw(backend, weights, uniforms(cell - cell % _RUN)[cell % _RUN, :])
+
+        path, log_q = self._walk(members, count, choose)
         bits = xp.stack([path >> slot & 1 for slot in range(self._grid.spins.shape[2])], axis=1)
         digits = xp.take(xp.reshape(bits, (-1, size, count)), self._slot_of, axis=0)
         return xp.permute_dims(digits, (1, 0, 2)), log_q
@@ -64,14 +73,20 @@ class Chains(Proposal):
         path = self.backend.asarray(sum(bits))
         return self._walk(members, digits.shape[2], lambda k, _: xp.astype(path[k, :], xp.int64))[1]
 
+    def _totals(self, vectors: Array) -> Array:
+        xp, (count, length) = self.backend.xp, vectors.shape
+        tiles = xp.reshape(vectors, (-1, math.gcd(count, _TILE), length))
+        return xp.reshape(tiles @ self._ones[:length], (count,))
+
     def _rescaled(self, vectors: Array) -> Array:
-        sizes = self.backend.xp.abs(vectors) @ self._ones[: vectors.shape[1]]
-        return vectors / (sizes + self._tiny)[:, None]
+        return vectors / (self._totals(self.backend.xp.abs(vectors)) + self._tiny)[:, None]
 
     def _products(self, vectors: Array, matrices: Array, width: int) -> Array:
         """(chains * states, width): each chain's vector times each of its member's matrices."""
         xp, (members, length, _) = self.backend.xp, matrices.shape
-        return xp.reshape(xp.reshape(vectors, (members, -1, length)) @ matrices, (-1, width))
+        tile = math.gcd(vectors.shape[0] // members, _TILE)
+        tiles = xp.reshape(vectors, (members, -1, tile, length))
+        return xp.reshape(tiles @ matrices[:, None, ...], (-1, width))
 
     def _sums_from_right(self, row: list[Array], above: Array, picks: list[Array]) -> list[Array]:
         """For each cell, (chains, bond): all the cells after it, summed."""
@@ -100,14 +115,14 @@ class Chains(Proposal):
         for number, (whole_row, bonds) in enumerate(zip(self._rows, self._above, strict=True)):
             row, above = [cell[members, ...] for cell in whole_row], bonds[:, members, ...]
             sums = self._sums_from_right(row, above, picks)
-            before = backend.full((chains, 1), 1.0, self._dtype)
+            before, chance = backend.full((chains, 1), 1.0, self._dtype), 1.0
             for column, cell in enumerate(row):
                 left, right = cell.shape[2:]
                 matrices = xp.reshape(xp.permute_dims(cell, (0, 2, 1, 3)), (size, left, -1))
                 products = self._products(before, matrices, right)
                 terms = xp.take(sums[column], owners, axis=0)
                 terms *= products
-                weights = xp.abs(xp.reshape(terms @ self._ones[:right], (chains, states)))
+                weights = xp.abs(xp.reshape(self._totals(terms), (chains, states)))
                 weights *= xp.take(
                     xp.reshape(above[column, ...], (-1, states)), upper[column], axis=0
                 )
@@ -117,7 +132,10 @@ class Chains(Proposal):
                 path[number * columns + column, :] = xp.astype(state, xp.int8)
                 picks[column], upper[column] = firsts + state, homes + state if size > 1 else state
                 chosen = xp.take(xp.reshape(weights, (-1,)), picks[column])
-                log_q += xp.log(chosen / (weights @ everything))
+                chosen /= weights @ everything
+                chance = chosen * chance if column % _RUN else chosen
+                if (column + 1) % _RUN == 0 or column + 1 == columns:
+                    log_q += safe_log(xp, chance)
                 before = xp.take(products, picks[column], axis=0)
                 if (column + 1) % self._stride == 0:
                     before = self._rescaled(before)

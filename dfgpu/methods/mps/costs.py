@@ -35,10 +35,11 @@ def bond_sizes(grid: Grid, most: int | None) -> list[int]:
 
 def chains_per_piece(backend: Backend, grid: Grid, chi: int) -> int:
     """Enough that threads seldom wait on Python, and few enough to keep a row's sums at hand."""
-    by_step = 4 * backend.piece // (chi * grid.states)
+    by_step = 8 * backend.piece // (chi * grid.states)
     by_row = 128 * backend.piece // (chi * grid.spins.shape[1])
     by_state = min(4096 * backend.piece, 1 << 30) // grid.spins.size
-    return max(min(by_step, by_row, by_state, backend.piece // 8), PILOT)
+    most = max(min(by_step, by_row, by_state, backend.piece // 8), PILOT)
+    return 1 << most.bit_length() - 1
 
 
 def peak_memory(backend: Backend, grid: Grid, chi: int, members: int) -> int:

@@ -32,8 +32,8 @@ _NEAR = 1.2
 _MILD = 6.5
 _GOOD_ESS, _WARMED_ESS, _LEAST_ESS = 0.96, 0.9, 0.02
 _MOST_MISSED = 1e-5
-# Cuts that drop less than this leave rounding as the larger error.
-_ROUNDED = 1e-10
+# Where cuts drop less than this, rounding may be the larger error: in float64, and in float32.
+_ROUNDED, _SINGLE_ROUNDED = 1e-10, 1e-4
 # Flops of a sweep, past which a good ESS is not worth bettering.
 _COSTLY = 1e11
 _FALLBACKS = 3
@@ -80,7 +80,7 @@ class Trial:
         """The same with more care, if there is any to take."""
         # Without fields the two phases are equal already, and a lone spin belongs to neither.
         counts = (self._bonds.pull() > 0) & self._target.fields.any(axis=1, keepdims=True)
-        if not (self._single or counts.any()):
+        if not (counts.any() or (self._single and self.dropped < _SINGLE_ROUNDED)):
             return None
         return replace(self.effort, balanced=True, pattern=self.pilot.pattern() * counts)
 
@@ -137,7 +137,8 @@ class Search:
         self._make = functools.partial(Trial, target, grid, progress=progress)
         self._grid, self._sizes, self._check = grid, sizes, check
         self._strongest = np.abs(target.couplings).max(initial=0)
-        self._others: list[tuple[float, Effort]] = []
+        # By temperature, the ESS and effort of the last proposal that fell short.
+        self._others: dict[float, tuple[float, Effort]] = {}
 
     def __iter__(self) -> Iterator[Attempt]:
         self._trial = self._make(Effort(self._sizes[0], _COLDER[0]))
@@ -149,7 +150,7 @@ class Search:
             # These help only where it was rounding, and not the cuts, that spoilt the last one.
             if self._strongest > _NEAR * coldness and self._trial.dropped < _ROUNDED:
                 yield from self._raising_chi(coldness)
-        ranked = sorted(self._others, key=lambda pair: -pair[0])[:_FALLBACKS]
+        ranked = sorted(self._others.values(), key=lambda pair: -pair[0])[:_FALLBACKS]
         for rank, (ess, effort) in enumerate(ranked):
             if ess >= _LEAST_ESS or not rank:
                 yield from self._plain_then_balanced(effort, _LEAST_ESS)
@@ -181,7 +182,7 @@ class Search:
             if trial.faithful >= aim and trial.ess >= least:
                 yield from self._plain_then_balanced(effort, 1 - 2 * (1 - least))
             else:
-                self._others.append((trial.ess, effort))
+                self._others[coldness] = trial.ess, effort
                 spent = spent or trial.faithful >= aim
             if spent:
                 return

@@ -42,7 +42,7 @@ def recognise(model: Model, shape: Any = None) -> Lattice | None:
 
 
 def _checked_shape(shape: Any) -> tuple[int, int]:
-    if not isinstance(shape, list | tuple | np.ndarray) or np.shape(shape) != (2,):
+    if not isinstance(shape, list | tuple | np.ndarray) or np.array(shape, object).shape != (2,):
         raise DfgpuError(f"shape must be (rows, columns), such as (32, 48), not {shape!r}")
     rows, columns = (whole_number("a side in shape", side, least=1, most=2**31) for side in shape)
     return rows, columns
