@@ -29,9 +29,11 @@ _MOST_CHUNK_BYTES = 1 << 30
 
 
 def _usual_chunk_size(sampler: Sampler) -> int:
-    """On a CPU, up to 64 MB or 2^20 rows: fewer where a row is costly, more where a call is."""
+    """On a CPU, up to 2^20 rows or 30 MB: fewer where a row is costly, more where a call is."""
     backend, row = sampler.backend, bytes_per_row(sampler.problem)
-    rows = max(1024 * backend.piece // max(row, 64), sampler.batch_size)
+    # Larger arrays than this are paged in afresh for every chunk.
+    states = max(row - 8 * sampler.problem.members, 28 * sampler.problem.members)
+    rows = max(448 * backend.piece // states, sampler.batch_size)
     visits = getattr(sampler, "visits_per_row", 1) * sampler.problem.members
     affordable = max((backend.piece << 15) / visits, block_of(sampler) * backend.threads)
     room = min(_MOST_CHUNK_BYTES // 2, backend.budget() // 4)
