@@ -45,7 +45,7 @@ class Pilot(NamedTuple):
 
     def estimate(self, warmth: np.ndarray | float = 1.0) -> Estimate:
         logs = self.log_weights(warmth)
-        return Estimate.of(logs, np.zeros(logs.shape, dtype=np.int64), 1)
+        return Estimate.of(logs, np.zeros(logs.shape, dtype=np.int64), 1, rounding=0.0)
 
     def ess(self, warmth: np.ndarray | float = 1.0) -> float:
         """Of the worst member."""
