@@ -1,0 +1,35 @@
+import dfgpu
+
+from .common import backend_or_skip
+
+
+class OpenGlass:
+    params = ["numpy", "cupy"]
+    param_names = ["backend"]
+    beta = 1.0
+
+    def model(self):
+        return dfgpu.lattice((32, 32), couplings="pm")
+
+    def setup(self, name):
+        self.backend, self.lattice = backend_or_skip(name), self.model()
+        self.sampler = self.solve()
+
+    def solve(self):
+        return dfgpu.solve(self.lattice, beta=self.beta, method="mps", backend=self.backend)
+
+    def time_solve(self, name):
+        self.solve()
+
+    def time_sample(self, name):
+        self.sampler.sample(16_384)
+
+    def peakmem_sample(self, name):
+        self.sampler.sample(16_384)
+
+
+class CriticalTorus(OpenGlass):
+    beta = 0.4407
+
+    def model(self):
+        return dfgpu.lattice((12, 12), periodic=True)
