@@ -12,7 +12,7 @@ from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.flow.arithmetic import Linear, Log, logsumexp
 from dfgpu.flow.batching import batch_length
 from dfgpu.flow.costs import StateCosts
-from dfgpu.flow.green import log_green
+from dfgpu.flow.green import forward_green, reverse_green
 from dfgpu.flow.kernels import normalised_rows, state_name
 from dfgpu.flow.paths import require_array, require_paths, run_chains
 from dfgpu.flow.prior import Prior, checked_states, score_paths
@@ -224,32 +224,17 @@ class Flow:
         Its columns sum to 1, or are 0 where y cannot be reached. `ends` lists the y to keep, which
         is all that a large chain has room for.
         """
-        t, backend = whole_number("t", t, most=self.steps), self.backend
-        xp, count = backend.xp, self.prior.num_states(self.steps)
+        t, count = whole_number("t", t, most=self.steps), self.prior.num_states(self.steps)
         ends = np.arange(count) if ends is None else checked_states("ends", ends, count)
         if ends.ndim != 1 or not len(ends):
             raise DfgpuError("ends must be a flat list of one or more state indices")
         widest = max(map(self.prior.num_states, range(t, self.steps + 1)))
         self._require_matrix((widest, len(ends)), "the Green function", "pick columns by ends=...")
-        shift, columns = self._least_before[t] - self._least_before[-1], backend.asarray(ends)
-        with backend.working():
-            recursions = self._fast
-            # Plain weights lose only what is below 1e-308, unless it is then scaled up.
-            if reverse:
-                final = xp.take(recursions.final, columns, axis=1)
-                plain = bool(xp.all(final > recursions.floor(0)))
-            else:
-                plain = bool(shift.max() < 30)
-            recursions = recursions if plain else self._in_logs
-            arithmetic = recursions.arithmetic
-            logs = log_green(self.prior, self._costs, t, ends, arithmetic).mT
-            if reverse:
-                final = arithmetic.to_log(xp.take(recursions.final, columns, axis=1))
-                final = xp.where(final > -math.inf, final, math.inf)
-                logs = logs + arithmetic.to_log(recursions.law(t))[:, :, None] - final[:, None, :]
-                shift = recursions.log_gain[-1] - recursions.log_gain[t]
-        logs = logs + backend.asarray(shift)[:, None, None]
-        return np.asarray(self._shown(backend.to_numpy(xp.exp(logs))))
+        green = reverse_green if reverse else forward_green
+        with self.backend.working():
+            values = green(self._fast, t, ends)
+            values = green(self._in_logs, t, ends) if values is None else values
+        return np.asarray(self._shown(self.backend.to_numpy(values)))
 
     def _excess_costs(self) -> Iterator[np.ndarray]:
         """Costs beyond each time's least, which may be so large as to drown the rest."""

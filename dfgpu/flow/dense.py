@@ -39,7 +39,9 @@ class DenseStep:
         backend, matmul = self._arithmetic.backend, self._arithmetic.matmul
         # A matrix that the batch shares meets all members in one product.
         rows = values[None, :, :] if matrices.shape[0] == 1 else values[:, None, :]
-        bands = spans(matrices.shape[2], max(16 * backend.piece // matrices.shape[1], 64))
+        # NumPy lets other threads run only during a product of over 500 entries.
+        shortest = max(1024 // values.shape[0], 64)
+        bands = spans(matrices.shape[2], max(16 * backend.piece // matrices.shape[1], shortest))
         parts = backend.map(lambda band: matmul(rows, matrices[:, :, band]), bands)
         whole = parts[0] if len(parts) == 1 else backend.xp.concat(parts, axis=2)
         return backend.xp.reshape(whole, (-1, matrices.shape[2]))

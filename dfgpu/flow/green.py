@@ -1,12 +1,17 @@
 """The Green function: the product of the cost-weighted kernels from a time to the end."""
 
+import math
+
 import numpy as np
 
 from dfgpu.backend import Array
 from dfgpu.flow.arithmetic import Arithmetic
 from dfgpu.flow.costs import StateCosts
 from dfgpu.flow.prior import Prior
-from dfgpu.flow.recursions import stages_between
+from dfgpu.flow.recursions import Recursions, stages_between
+
+# Plain weights lose only what is below 1e-308, which shows if they are scaled up by much more.
+_MOST_LOG_SCALE = 30.0
 
 
 def log_green(
@@ -27,3 +32,25 @@ def log_green(
             columns = stage.pull(columns)
         matrices.append(arithmetic.to_log(columns))
     return xp.stack(matrices)
+
+
+def forward_green(recursions: Recursions, t: int, ends: np.ndarray) -> Array | None:
+    """G_t as (members, states, ends), or None if that takes logs and these are plain weights."""
+    arithmetic, costs = recursions.arithmetic, recursions.costs
+    shift = costs.least_before[t] - costs.least_before[-1] if costs else np.zeros(1)
+    if shift.max() > _MOST_LOG_SCALE and not arithmetic.is_log:
+        return None
+    logs, backend = log_green(recursions.prior, costs, t, ends, arithmetic).mT, arithmetic.backend
+    return backend.xp.exp(logs + backend.asarray(shift)[:, None, None])
+
+
+def reverse_green(recursions: Recursions, t: int, ends: np.ndarray) -> Array | None:
+    """`forward_green` for R_t(x|y) = a_t(x) G_t(x, y) / a_T(y)."""
+    arithmetic, backend = recursions.arithmetic, recursions.arithmetic.backend
+    xp, final = backend.xp, backend.xp.take(recursions.final, backend.asarray(ends), axis=1)
+    if not arithmetic.is_log and not bool(xp.all(final > recursions.floor(0))):
+        return None
+    gain = backend.asarray(recursions.log_gain[-1] - recursions.log_gain[t])
+    law, final = arithmetic.to_log(recursions.law(t)) + gain[:, None], arithmetic.to_log(final)
+    logs = log_green(recursions.prior, recursions.costs, t, ends, arithmetic).mT
+    return xp.exp(logs + law[:, :, None] - xp.where(final > -math.inf, final, math.inf)[:, None, :])

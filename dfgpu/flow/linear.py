@@ -60,13 +60,13 @@ class Solvers:
         backend, diagonal = self._backend, np.maximum(matrix.diagonal(), 1e-300)
         product = product_with(matrix.tocsr(), Linear(backend))
 
-        def times(vector: np.ndarray) -> np.ndarray:
+        def times(vector: Any) -> Any:
             return backend.to_numpy(product(backend.asarray(vector.reshape(1, -1))))[0] / diagonal
 
         operator = LinearOperator(matrix.shape, times, dtype=np.float64)
+        limits: dict[str, Any] = {"rtol": 1e-8, "maxiter": 20 + 2 * self._depth, "m": 12, "k": 6}
 
         def solve(right: np.ndarray) -> np.ndarray:
-            limits = {"rtol": 1e-8, "maxiter": 20 + 2 * self._depth, "m": 12, "k": 6}
             return np.asarray(gcrotmk(operator, right / diagonal, **limits)[0])
 
         return solve

@@ -13,8 +13,9 @@ from dfgpu.flow.recursions import Recursions
 
 # (member, row, uniform), each of shape (n,), to the first state of each chain.
 Starter = Callable[[Array, Array, Array], Array]
-# Movers are run, and then dropped, once their own tables take this much.
-_MOVER_BYTES = 64 << 20
+# Movers are run, and then dropped, once their own tables take this much. All chains then read
+# those tables while they are in the cache.
+_MOVER_BYTES = 6 << 20
 
 
 def require_array(backend: Backend, entries: int, needed: int, job: str, way_out: str) -> None:
@@ -78,37 +79,27 @@ def run_legs(
     it is done.
     """
     xp = backend.xp
-    out = backend.empty((members, len(rows), len(times) if whole_paths else 1), xp.int64)
+    # Held time by time, so that each step writes whole rows; the result is a turned view.
+    out = backend.empty((members, len(times) if whole_paths else 1, len(rows)), xp.int64)
 
     def run(piece: tuple[slice, slice], leg: list[SizedMover], done: int, share: float) -> None:
         some, part = piece
         streams = Streams.for_rows(backend, key, range(members)[some], rows[part])
         member = member_of_chains(backend, some, part)
-        shape = (some.stop - some.start, part.stop - part.start, -1)
+        shape = (some.stop - some.start, part.stop - part.start)
         if done:
-            state = xp.reshape(out[some, part, done if whole_paths else 0], (-1,))
+            state = xp.reshape(out[some, done if whole_paths else 0, part], (-1,))
         else:
             row = part.start + backend.arange(member.shape[0]) % shape[1]
             state = start(member, row, streams.uniform(0))
-        trail, column = ([], done + 1) if done else ([state], 0)
-
-        def write() -> None:
-            block = xp.reshape(xp.stack(trail).T, shape)
-            out[some, part, column : column + len(trail)] = block
-
+            out[some, 0, part] = xp.reshape(state, shape)
         for move in leg:
             moved = move(member, state, streams.uniform(times.start + done + 1))
+            for t, passed in enumerate(moved if whole_paths else [], done + 1):
+                out[some, t, part] = xp.reshape(passed, shape)
             state, done = moved[-1], done + len(moved)
-            if whole_paths:
-                trail += moved
-            # A few steps at a time, so that turning the paths sideways stays within the cache.
-            if len(trail) >= 16:
-                write()
-                trail, column = [], done + 1
         if not whole_paths:
-            trail, column = [state], 0
-        if trail:
-            write()
+            out[some, 0, part] = xp.reshape(state, shape)
         advance(share)
 
     done = 0
@@ -121,7 +112,7 @@ def run_legs(
             share = (steps / (len(times) - 1) if steps else 1.0) / max(len(pieces), 1)
             backend.map(functools.partial(run, leg=leg, done=done, share=share), pieces)
             done += steps
-    return out
+    return out.mT
 
 
 def _controlled_legs(

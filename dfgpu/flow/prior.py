@@ -18,7 +18,7 @@ Mover = Callable[[Array, Array, Array], list[Array]]
 class SizedMover:
     """A mover that knows better than its stage what it costs.
 
-    A chain reads `choices` weights to move, from tables of `nbytes` made for this mover alone.
+    A chain reads `choices` weights to move, from `nbytes` of tables that only this mover reads.
     """
 
     move: Mover

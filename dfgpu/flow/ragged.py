@@ -115,5 +115,7 @@ class RaggedLaws(NamedTuple):
         level = uniform * xp.take(totals, last)
         for power in reversed(range((self.widest - 1).bit_length())):
             probe = xp.minimum(position + ((1 << power) - 1), last)
-            position += xp.astype(xp.take(totals, probe) <= level, xp.int64) << power
+            step = xp.astype(xp.take(totals, probe) <= level, xp.int64)
+            step <<= power
+            position += step
         return xp.take(self.columns, xp.minimum(position, last) - shift)

@@ -109,9 +109,9 @@ class _SplitRows:
 
     def mover(self, desirability: Array) -> SizedMover:
         xp = self._arithmetic.backend.xp
-        copied = 8 * desirability.size if desirability.shape[0] > 1 else 0
+        nbytes = 8 * desirability.size
         if self._long is None:
-            return SizedMover(self._short_mover(desirability), self.width, copied)
+            return SizedMover(self._short_mover(desirability), self.width, nbytes)
         laws = self._long.laws(desirability)
         if not self.width:
             return SizedMover(lambda *chains: [laws.draw(*chains)], 4, 8 * laws.totals.size)
@@ -122,4 +122,4 @@ class _SplitRows:
             far = laws.draw(member, xp.maximum(place, 0), uniform)
             return [xp.where(place >= 0, far, short(member, state, uniform)[0])]
 
-        return SizedMover(move, self.width, copied + 8 * laws.totals.size)
+        return SizedMover(move, self.width, nbytes + 8 * laws.totals.size)
