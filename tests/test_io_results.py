@@ -104,6 +104,7 @@ def test_samples_from_numpy_and_dimod(tmp_path):
         ("1 0 1\n", "2 \\* x - 1"),
         ("1 2 1\n", "'b' takes the values"),
         ("1 1 1\n1 1\n", "line 2"),
+        ("C,B,A\n1,1,1\n", "no column is named 'a'"),
         ("a,b,d\n1,1,1\n", "no column is named 'c'"),
         ("a,b,c,log_weight\n1,1,1,0.3\n", "weighted"),
         ("a,b,c,count\n1,1,1,0.5\n", "whole numbers"),

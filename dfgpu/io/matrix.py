@@ -17,7 +17,7 @@ def matrix_in(table: Table, weight_column: Callable[[list[str]], int | None]) ->
     if layout == "edges":
         return None
     width = len(table.cells(len(table) - 1))
-    matrix = _with_row_names(table, width - 1)
+    matrix = _with_row_names(table, width - 1, certain=layout is not None)
     start = len(table) - width
     if matrix is None and start >= 0 and (layout or width > 1):
         above = table.cells(start - 1) if start else []
@@ -33,18 +33,22 @@ def _labels(names: list[str]) -> list[Hashable]:
     return [*names] if None in numbers else [*numbers]
 
 
-def _with_row_names(table: Table, side: int) -> Matrix | None:
+def _with_row_names(table: Table, side: int, *, certain: bool) -> Matrix | None:
     """As pandas and spreadsheets have it: the same names across the top and down the left."""
     start = len(table) - side
     if side < 2 or start < 1 or len(names := table.cells(start - 1)) not in (side, side + 1):
         return None
-    # A symmetric matrix's own first row matches its first column too, but has no corner cell.
-    if len(names) > side and is_number(names[0]):
+    corner, names = names[:-side], names[-side:]
+    if any(map(is_number, corner)):
         return None
-    names = names[-side:]
-    # Two numbers over two rows of three are more likely a header `n m` over two edges.
-    if side == 2 and names != ["0", "1"] and any(map(is_number, names)):
-        return None
+    if not certain and all(map(is_number, names)):
+        # A symmetric matrix's first row matches its first column too; but labels ascend.
+        numbers = [number for name in names if (number := whole_label(name)) is not None]
+        if len(numbers) < side or numbers != sorted(numbers):
+            return None
+        # Two numbers over two rows of three are more likely a header `n m` over two edges.
+        if side == 2 and numbers != [0, 1]:
+            return None
     lefts = [table.cells(row)[:1] for row in range(start, len(table))]
     if sorted(lefts) != sorted([name] for name in names) or len(set(names)) < side:
         return None

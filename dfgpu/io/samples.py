@@ -54,13 +54,13 @@ def read_samples(path: PathLike, model: Model) -> np.ndarray:
 
 def sampleset_states(sampleset: Any, model: Model) -> np.ndarray:
     """The rows of a dimod SampleSet, each as often as it occurred, in the model's own values."""
-    states = _in_model_order(sampleset.record.sample, list(sampleset.variables), model)
+    states = in_model_order(sampleset.record.sample, list(sampleset.variables), model)
     if sampleset.vartype.name in ("SPIN", "BINARY"):
         states = model.values((states > 0).astype(np.int8))
     return _repeated(states, sampleset.record.num_occurrences)
 
 
-def _in_model_order(states: np.ndarray, labels: Sequence[Hashable], model: Model) -> np.ndarray:
+def in_model_order(states: np.ndarray, labels: Sequence[Hashable], model: Model) -> np.ndarray:
     if states.shape[-1:] != (len(labels),) or len(labels) != model.num_variables:
         raise DfgpuError(
             f"its samples have shape {states.shape} and {len(labels)} labels, but the model has "
@@ -97,7 +97,7 @@ def _from_arrays(file: Path, model: Model) -> np.ndarray:
     _refuse_weights(list(arrays))
     states = arrays[names[0]]
     if "variables" in arrays:
-        states = _in_model_order(states, stored_labels(arrays), model)
+        states = in_model_order(states, stored_labels(arrays), model)
     counts = [arrays[name] for name in _COUNTS if name in arrays]
     return _repeated(states, counts[0]) if counts else states
 
@@ -115,8 +115,9 @@ def _header(table: Table, model: Model, known: dict[str, int]) -> tuple[int, lis
                 raise table.refusal(row, problem)
         if cells and all(map(is_number, cells)):
             above = table.cells(row - 1) if row else []
-            if len(above) >= len(own) and any(name in known for name in above):
-                missing = next(name for name in own if name not in above)
+            alike = set(map(str.lower, above)) & set(map(str.lower, known))
+            if len(above) >= len(own) and (alike or len(above) == len(cells) != len(own)):
+                missing = next((name for name in own if name not in above), own[0])
                 raise table.refusal(row - 1, f"no column is named {missing!r}; name every variable")
             return row, None
         table.check_title(row, "a sample, or a name for each of the model's variables")

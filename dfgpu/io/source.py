@@ -14,7 +14,7 @@ from dfgpu.backend import get_backend
 from dfgpu.errors import DfgpuError
 
 PathLike = str | os.PathLike[str]
-# Peak memory while text is parsed, as measured on edge lists with short lines.
+# Peak memory while text is parsed, with a margin: an edge list with short lines takes 18.
 _BYTES_PER_CHARACTER = 24
 
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from dfgpu.errors import DfgpuError
 
-_BLANK = " \t\xa0\x0c\x1a"
+# All that Unicode calls a space, and the end mark of old Windows files.
+_BLANK = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\x1a"
 _NOTHING = _BLANK + ',;"'
 # A spreadsheet's error value opens with # too, but stands where data should be.
 _COMMENT = re.compile(r'[\s",;]*(?:#(?!N/A|[A-Z/0]+[!?])|%|//)(.*)')
@@ -211,7 +212,9 @@ class Table:
 
     def check_title(self, row: int, expected: str) -> None:
         """A line above the data may be skipped only if it cannot be a damaged line of data."""
-        numeric = [is_number(word) for word in re.findall(r'[^\s,;|"]+', self.lines[row])]
-        open_quote = self.lines[row].count('"') % 2
-        if numeric[:2] == [True, True] or 2 * sum(numeric) > len(numeric) or open_quote:
+        line = self.lines[row]
+        numeric = [is_number(word) for word in re.findall(r'[^\s,;|"]+', line)]
+        mostly_numbers = numeric[:2] == [True, True] or 2 * sum(numeric) > len(numeric)
+        wordless = re.match(r"\W*\d", line) and sum(map(str.isalpha, line)) < 3
+        if mostly_numbers or wordless or line.count('"') % 2:
             raise self.refusal(row, f"expected {expected}; correct it, or put # before a title")
