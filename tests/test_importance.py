@@ -126,7 +126,7 @@ def test_error_bars_cover():
         (dfgpu.Ising([0, 0], {(0, 1): 1}), {"beta": 0}, 1.386294),
         (dfgpu.Ising([0.001], {}), {"beta": 1000}, 1.126928),
         (dfgpu.Ising([1000], {}), {"beta": 0.001}, 1.126928),
-        (dfgpu.chain(2000), {"check": False, "paths": 32}, 2253.422241),
+        (dfgpu.chain(2000), {"paths": 1024}, 2253.422241),
         (dfgpu.Ising([], {}, 1.5), {}, -1.5),
         (dfgpu.Ising([0] * 5, {(0, 1): -1, (2, 3): 2}), {}, 5.224519),
         (dfgpu.chain(3), {"evidence": {0: 1, 2: -1}}, 0.693147),
@@ -158,8 +158,17 @@ def test_the_witness_sees_a_lost_mode_too_light_for_its_ln_z():
     assert "misses states" in doubt(survey(target, prior, 1024, 0, quiet).estimate)
 
 
+@settings(max_examples=20)
+@given(st.integers(0, 10**6), st.floats(-3, 3), st.sampled_from([1.0, LONGEST_LOG_ODDS]))
+def test_no_weight_passes_the_ceiling(seed, beta, limit):
+    model = dfgpu.lattice((2, 3), couplings="gaussian", fields="uniform", seed=seed)
+    prior, law = LinearPrior(target_of(model, beta), "local-boltzmann", limit), boltzmann(model)
+    log_weights = -beta * law.energies - prior.log_prob(0, law.states > 0)
+    assert log_weights.max() <= prior.ceiling[0] + 1e-9
+
+
 def test_a_hopeless_prior_is_refused():
-    model = dfgpu.lattice((6, 6), fields=(-0.05, 0.05))
+    model = dfgpu.lattice((4, 4), fields=(-0.05, 0.05))
     assert solved(model, beta=2, prior="mean-field", check=False).ess > 0.99
     with pytest.raises(dfgpu.DfgpuError, match="cannot vouch.*method 'auto'"):
         solved(model, beta=2, prior="mean-field")

@@ -38,12 +38,20 @@ class LinearPrior(Growing):
         depths = _depths(breadth_first(count, edges), edges)
         order = np.argsort(depths, kind="stable")
         super().__init__(backend, order, limit)
-        self.chains = max(8 * backend.piece // max(count, 64), 16)
+        self.chains = max(32 * backend.piece // max(count, 256), 16)
         self._biases = backend.asarray(2 * fields[:, order, None])
 
         ends = np.sort(np.argsort(order)[edges], axis=1)
         by_later = np.argsort(ends[:, 1], kind="stable")
         (earlier, later), couplings = ends[by_later].T, couplings[:, by_later]
+        # No path has a larger log weight. Local-Boltzmann's is the sum of log 2 cosh(local field).
+        self.ceiling = np.full(target.members, np.inf)
+        if name == "local-boltzmann":
+            reach = np.abs(fields[:, order])
+            np.add.at(reach, (slice(None), later), np.abs(couplings))
+            most = np.logaddexp(reach, -reach) + np.log1p(np.exp(-limit))
+            self.ceiling = target.constants + most.sum(axis=1)
+
         self._runs: list[tuple[slice, Array, Array]] = []
         sizes = np.bincount(depths)
         for first, size in zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True):

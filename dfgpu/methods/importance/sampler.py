@@ -8,21 +8,25 @@ never be compared with one another.
 import math
 from collections.abc import Iterator
 
-from dfgpu.backend import Backend
+import numpy as np
+
+from dfgpu.backend import Backend, derive_key
 from dfgpu.errors import one_of, whole_number
 from dfgpu.methods.corrected import Attempt, Target, settle
+from dfgpu.methods.corrected.check import survey
 from dfgpu.methods.corrected.runs import power_of_two
 from dfgpu.methods.importance.growing import LONGEST_LOG_ODDS
 from dfgpu.methods.importance.priors import PRIORS, LinearPrior
 from dfgpu.methods.importance.witness import ROWS, Witness
 from dfgpu.methods.problem import Problem
 from dfgpu.methods.records import Plan
-from dfgpu.methods.sampler import Progress, Sampler
+from dfgpu.methods.sampler import Progress, Sampler, quiet
 
 # Below this, a row would need more paths than the correction gives it.
 LEAST_ESS = 5e-4
 # Effort is raised until a check would draw more spins than this, for each member.
 _MOST_SPINS = 1 << 25
+_HEAVIEST = 32
 
 
 def plan(
@@ -35,7 +39,7 @@ def plan(
 ) -> Plan:
     model = problem.quadratic("method 'importance'")[0]
     prior = one_of("prior", prior, PRIORS)
-    paths = power_of_two(whole_number("paths", paths, least=32, most=1 << 32))
+    paths = power_of_two(whole_number("paths", paths, least=1024, most=1 << 32))
     terms = model.num_variables + len(model.edges)
     memory = problem.members * (300 * terms + ROWS * (model.num_variables + 8))
     memory += 256 * backend.piece * backend.threads
@@ -43,6 +47,17 @@ def plan(
     work = problem.members * paths * (20.0 * model.num_variables + 4 * len(model.edges))
     details = {"prior": prior, "paths": paths, "check": bool(check)}
     return Plan("importance", False, memory, work, backend.name, details)
+
+
+def _sees_everything(target: Target, prior: LinearPrior) -> bool:
+    """Where no weight can exceed B Z, any set of states is proposed at 1 / B of its mass or more.
+
+    No mode can hide from such a prior, so it needs no witness.
+    """
+    if not np.isfinite(prior.ceiling).all():
+        return False
+    pilot = survey(target, prior, 32 * _HEAVIEST, derive_key(0, "pilot"), quiet).estimate
+    return bool(np.all(prior.ceiling - pilot.log_z <= math.log(_HEAVIEST)))
 
 
 def _attempts(target: Target, plan: Plan) -> Iterator[Attempt]:
@@ -53,7 +68,7 @@ def _attempts(target: Target, plan: Plan) -> Iterator[Attempt]:
         # At these odds a path strays about once, whatever its length.
         limit = math.log(count + 1) if softened else LONGEST_LOG_ODDS
         prior = LinearPrior(target, plan.details["prior"], limit)
-        doubt = witness.cross_check(prior)
+        doubt = None if _sees_everything(target, prior) else witness.cross_check(prior)
         for paths in (first, 8 * first, 64 * first):
             if paths == first or paths * count <= _MOST_SPINS:
                 details = {"paths": paths, "softened": softened}

@@ -63,7 +63,7 @@ def first_guess(fields: np.ndarray, matrix: np.ndarray, hidden: int) -> Network:
     streams = Streams.for_rows(Backend(), derive_key(0, "first guess"), range(1), range(hidden))
     noise = 2 * streams.uniform(range(count + 1)) - 1
     offsets, inputs, readout = noise[0] / 5, noise[1:] / count**0.5, np.zeros((count, hidden))
-    dense = is_dense(count, np.count_nonzero(matrix) // 2)
+    dense = is_dense(count, int(np.count_nonzero(matrix)) // 2)
     watched = min(max(hidden - _LEAST_MODES, 0), count) if dense else 0
     last = slice(count - watched, count)
     offsets[:watched], inputs[:, :watched] = fields[last], matrix[:, last]

@@ -40,7 +40,7 @@ def _arrays_in(path: Any) -> dict[str, np.ndarray]:
         raise DfgpuError(f"network must be the path of a saved network, not {path!r}")
     try:
         with open(os.path.expanduser(path), "rb") as stream, np.lib.npyio.NpzFile(stream) as stored:
-            size = sum(entry.file_size for entry in stored.zip.infolist())
+            size = sum(entry.file_size for entry in zipfile.ZipFile(stream).infolist())
             get_backend("numpy").require(4 * size, f"reading {path}", _WAY_OUT)
             return {name: np.asarray(stored[name]) for name in stored.files}
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Trajectory balance (Malkin et al., 2022): make log Z + log q(path) = -beta E on every path.
+"""Trajectory balance: make log Z + log q(path) = -beta E on every path.
 
 A fixed order leaves one path to each state, so there is no backward policy. The loss is zero at
 the same network whatever paths it is measured on. So some come from the network, and some from an
