@@ -32,6 +32,7 @@ _EXPORTS = {
     "methods.records": ["Plan", "Result"],
     "methods.sampler": ["Sampler"],
     "io": ["load", "save"],
+    "io.networks": ["save_network"],
     "jobs": ["open_samples", "stream", "sweep"],
     "analysis": ["compare", "report"],
 }

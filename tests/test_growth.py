@@ -73,7 +73,7 @@ def steps(request, monkeypatch):
         monkeypatch.setattr(grouping, "_STEP", 0.0)
         monkeypatch.setattr(grouping, "_SMALL_PRODUCT", 0.0)
         monkeypatch.setattr(grouping, "_ALWAYS_JOINT", 0)
-        monkeypatch.setattr(grouping, "NOMINAL_CHAINS", 1)
+        monkeypatch.setattr(grouping, "_draw_cost", lambda contexts, choices: choices)
 
 
 @pytest.mark.parametrize("make", [random_quadratic, random_factor_graph])

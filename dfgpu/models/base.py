@@ -103,7 +103,7 @@ class Model(ABC):
         allowed = f"{self.lowest} {'or' if size == 2 else 'to'} {self.values(size - 1)}"
         return f"variable {self.variables[position]!r} takes the values {allowed}, not {value!r}"
 
-    def energies(self, states: Any) -> np.ndarray:
+    def energies(self, states: Any) -> Any:
         """E of each row of `states` (..., N)."""
         digits = self.digits(states)
         count = int(np.prod(digits.shape[:-1]))

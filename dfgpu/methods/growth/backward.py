@@ -10,7 +10,8 @@ import numpy as np
 from dfgpu.backend import Array, Backend
 from dfgpu.flow.arithmetic import Arithmetic, Linear, Log, Rescaled
 from dfgpu.flow.checkpoints import Checkpoints
-from dfgpu.flow.tables import Scope, Table, contract, product, summed_to
+from dfgpu.flow.contraction import contract
+from dfgpu.flow.tables import Scope, Table, product, summed_to
 from dfgpu.methods.growth.planning import Route
 from dfgpu.methods.growth.steps import Operand, Step, Term
 from dfgpu.models.base import members_of
@@ -45,8 +46,9 @@ class Part:
     def term_table(self, groups: Sequence[Array], term: Term) -> Table:
         index = [slice(None) if v is None else self.sliced[v] for v in term.sliced]
         values = groups[term.group][(term.row, slice(None), *index, ...)]
-        if len(term.axes) > 1:
-            values = self.backend.xp.permute_dims(values, (0, *[axis + 1 for axis in term.axes]))
+        if term.axes:
+            xp = self.backend.xp
+            values = xp.reshape(xp.permute_dims(values, term.axes), (values.shape[0], -1))
         return Table(values, term.scope)
 
     def build(self, operand: Operand, taken: Sequence[Table]) -> Table:

@@ -4,6 +4,7 @@ Costs are rough nanoseconds on one core. They are constants, never measured at r
 a plan is the same on every machine.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ _USUAL_CHOICES, _MOST_CHOICES = 128, 1 << 20
 # From this many choices on, a product in logs is tried as a rescaled matmul.
 RESCALED_CHOICES = 32
 _TABULATED_ENTRIES = 1 << 19
-_ALWAYS_JOINT = 1 << 13
+_ALWAYS_JOINT, _CACHED_ENTRIES = 1 << 13, 1 << 21
 
 
 class Form(Enum):
@@ -41,6 +42,19 @@ def worth_tabulating(contexts: float, choices: int, chains: int) -> bool:
     return 2 * contexts <= chains and (choices > 64 or contexts * choices <= _TABULATED_ENTRIES)
 
 
+@functools.lru_cache(maxsize=4096)
+def _draw_cost(contexts: float, choices: int) -> float:
+    if worth_tabulating(contexts, choices, NOMINAL_CHAINS):
+        search = NOMINAL_CHAINS * (12 + 2.5 * math.log2(choices))
+        return search + contexts * choices * (4 if choices <= 32 else 6)
+    return NOMINAL_CHAINS * (20 + choices * (2.5 if choices <= 32 else 6))
+
+
+def _build_cost(entries: float) -> float:
+    """Tables beyond the cache cost more: their memory is fresh, and is read from afar."""
+    return _BUILT_ENTRY * entries * (1 if entries <= _CACHED_ENTRIES else 4)
+
+
 @dataclass(frozen=True)
 class Costs:
     tree: Tree
@@ -49,27 +63,22 @@ class Costs:
     # For each position, the other positions of its terms on three or more variables.
     bound: dict[int, set[int]]
 
-    def _draw(self, out: float, choices: int) -> float:
-        if worth_tabulating(self.members * out, choices, NOMINAL_CHAINS):
-            search = NOMINAL_CHAINS * (12 + 2.5 * math.log2(choices))
-            return search + self.members * out * choices * (4 if choices <= 32 else 6)
-        return NOMINAL_CHAINS * (20 + choices * (2.5 if choices <= 32 else 6))
-
     def _product(self, first: float, second: float, out: float, inner: float, fat: bool) -> float:
         stack = first * second / (out * inner**2)
-        moved = _MOVED_ENTRY * (second + 2 * out) + _SMALL_PRODUCT * stack
+        moved = _MOVED_ENTRY * second + _build_cost(out) + _SMALL_PRODUCT * stack
         if not self.in_logs:
             return moved + _MULTIPLY_ADD * out * inner
         if fat:
             return moved + _MULTIPLY_ADD * out * inner + _EXPONENTIAL * (first + second + out)
         return moved + _EXPONENTIAL * out * (inner + 1)
 
-    def windows(self, last: int) -> Iterator[Grouped]:
-        """Each group that ends at `last`, in its cheapest form."""
+    def windows(self, last: int) -> Iterator[tuple[float, int, Form]]:
+        """The cost, first position and cheapest form of each group that ends at `last`."""
         tree, volume, scope = self.tree, self.tree.volume, self.tree.scopes[last]
         out, choices, nested = float(volume(scope)), 1, True
         dense = 2 * len(scope) >= len(tree.sizes) - last > 8
         touched, bound, incoming = set[int](), set[int](), set[int]()
+        summing = _EXPONENTIAL if self.in_logs else 0.7
         for first in range(last, -1, -1):
             choices *= tree.sizes[first]
             if first < last:
@@ -82,47 +91,43 @@ class Costs:
             bound.update(self.bound.get(first, ()))
             incoming.discard(first)
             incoming.update(tree.children[first])
-            tables = sorted((tree.scopes[child] for child in incoming), key=volume)
-            cost, form = self._cheapest(scope, out, choices, touched, bound, tables)
-            total = _STEP + self.members * cost + self._draw(out, choices)
-            yield Grouped(range(first, last + 1), form, total)
+            joint = out * choices
+            cost, form = _build_cost(joint) + joint * summing, Form.JOINT
+            if joint * self.members > _ALWAYS_JOINT:
+                tables = sorted((tree.scopes[child] for child in incoming), key=volume)
+                for other, its_form in self._products(scope, choices, touched, bound, tables):
+                    if other < cost:
+                        cost, form = other, its_form
+            yield _STEP + self.members * cost + _draw_cost(self.members * out, choices), first, form
 
-    def _cheapest(
+    def _products(
         self,
         scope: set[int],
-        out: float,
         choices: int,
         touched: set[int],
         bound: set[int],
         tables: list[set[int]],
-    ) -> tuple[float, Form]:
-        volume, joint = self.tree.volume, out * choices
-        best = joint * (_BUILT_ENTRY + (_EXPONENTIAL if self.in_logs else 0.7)), Form.JOINT
-        if joint * self.members <= _ALWAYS_JOINT:
-            return best
+    ) -> Iterator[tuple[float, Form]]:
+        volume, out = self.tree.volume, float(self.tree.volume(scope))
         if tables:
-            small = touched.union(*tables[:-1]) & scope if len(tables) > 1 else touched
-            matrix, inner = volume(small) * choices, volume(tables[-1] - scope)
-            size = volume(tables[-1])
-            product = self._product(matrix / choices * inner, size, out, inner, fat=False)
-            if (cost := _BUILT_ENTRY * matrix + product) < best[0]:
-                best = cost, Form.MATRIX
+            small = volume(touched.union(*tables[:-1]) & scope)
+            size, inner = volume(tables[-1]), volume(tables[-1] - scope)
+            product = self._product(small * inner, size, out, inner, fat=False)
+            yield _build_cost(small * choices) + product, Form.MATRIX
         half = max(volume(bound.union(*tables) & scope), math.sqrt(out))
         if half < out:
             sides = choices * out / half, choices * half
             product = self._product(*sides, out, choices, fat=choices >= RESCALED_CHOICES)
-            if (cost := _BUILT_ENTRY * sum(sides) + product) < best[0]:
-                best = cost, Form.SPLIT
-        return best
+            yield sum(map(_build_cost, sides)) + product, Form.SPLIT
 
 
 def cheapest_groups(costs: Costs) -> list[Grouped]:
     """The best cut of the order into groups, by dynamic programming over its positions."""
     totals, lasts = [0.0], []
     for last in range(len(costs.tree.sizes)):
-        best = min(costs.windows(last), key=lambda window: totals[window.group.start] + window.cost)
-        totals.append(totals[best.group.start] + best.cost)
-        lasts.append(best)
+        cost, first, form = min(costs.windows(last), key=lambda w: w[0] + totals[w[1]])
+        totals.append(totals[first] + cost)
+        lasts.append(Grouped(range(first, last + 1), form, cost))
     groups, end = [], len(lasts)
     while end:
         groups.append(lasts[end - 1])

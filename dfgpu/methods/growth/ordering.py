@@ -1,6 +1,7 @@
 """Elimination orders, found from the graph's shape alone so that labels do not matter.
 
-Sweeps suit lattices and other geometric graphs; least fill suits trees and irregular ones.
+Sweeps suit lattices and other geometric graphs; least fill suits trees and irregular ones; and
+annealers' graphs, made of crossing chains, have an order of their own.
 """
 
 import heapq
@@ -13,8 +14,10 @@ Graph = Mapping[int, set[int]]
 
 # Tables of more bits than this are out of any machine's reach, however they are cut up.
 HOPELESS_BITS = 64
-# Trying one more order for a vertex takes as long as eliminating this many table entries.
-_SWEEP_EFFORT, _FILL_EFFORT = 8e3, 6e4
+# Table entries for each vertex above which a quick search, or a slow one, is likely to pay.
+_WORTH_QUICK, _WORTH_SLOW = 1e4, 2.5e5
+# The same for least fill on nearly a tree, where it is quick and sweeps are poor.
+_WORTH_NEAR_TREE = 256
 
 
 class Order(NamedTuple):
@@ -25,9 +28,9 @@ class Order(NamedTuple):
     vertices: list[int]
 
 
-def levels(graph: Graph, root: int) -> dict[int, int]:
-    """Distances from `root`, in the order reached."""
-    distance, front = {root: 0}, [root]
+def levels(graph: Graph, *roots: int) -> dict[int, int]:
+    """Distances from the nearest root, in the order reached."""
+    distance, front = dict.fromkeys(roots, 0), list(roots)
     while front:
         level = distance[front[0]] + 1
         front = sorted({u for v in front for u in graph[v] if u not in distance})
@@ -53,8 +56,8 @@ def _sweep(graph: Graph, bits: Sequence[float], level: dict[int, int], by_level:
 
     def offer(v: int) -> None:
         growth = round(unseen[v] - bits[v], 6)
-        rank = (level[v], growth) if by_level else (growth, level[v])
-        heapq.heappush(heap, (*rank, -len(done), v))
+        first, second = (level[v], growth) if by_level else (growth, level[v])
+        heapq.heappush(heap, (first, second, -len(done), v))
 
     def reveal(v: int) -> float:
         seen.add(v)
@@ -100,46 +103,104 @@ def _least_fill(graph: Graph, bits: Sequence[float], part: list[int], beat: Orde
         near = around.pop(v)
         del scores[v]
         order.append(v)
+        changed = set(near)
         for u in near:
-            around[u] |= near
-            around[u] -= {u, v}
-        for u in near:
-            scores[u] = score(u)
+            around[u].remove(v)
+            for w in near - around[u] - {u}:
+                # A common neighbour of a newly joined pair has one pair fewer to join.
+                for x in (around[u] & around[w]) - near - {v} if u < w else ():
+                    scores[x] = (scores[x][0] - 2, *scores[x][1:])
+                    changed.add(x)
+            around[u] |= near - {u}
+        scores.update({u: score(u) for u in near})
+        for u in changed:
             heapq.heappush(heap, scores[u])
     return Order(entries, widest, order)
 
 
-def _other_roots(graph: Graph, first: dict[int, int]) -> Iterator[dict[int, int]]:
-    """Levels from the far end, and from vertices spread through the graph."""
-    yield levels(graph, _farthest(graph, first))
-    reached = list(first)
-    for share in (0.5, 0.25, 0.75):
-        yield levels(graph, reached[int(share * len(reached))])
+def _border_path(graph: Graph, start: int, distance: dict[int, int]) -> list[int]:
+    """A shortest path to the root of `distance` that keeps to vertices of few neighbours."""
+    path = [start]
+    while distance[path[-1]]:
+        path.append(min(graph[path[-1]], key=lambda v: (distance[v], len(graph[v]), v)))
+    return path
+
+
+def _other_levels(graph: Graph, first: dict[int, int]) -> Iterator[dict[int, int]]:
+    """Levels from other corners, and from the sides between corners."""
+    far = _farthest(graph, first)
+    second = levels(graph, far)
+    corner = _farthest(graph, {v: min(level, second[v]) for v, level in first.items()})
+    yield from (second, levels(graph, corner))
+    for start, distance in ((corner, first), (corner, second), (far, first)):
+        yield levels(graph, *_border_path(graph, start, distance))
+
+
+def _components(graph: Graph) -> Iterator[dict[int, int]]:
+    placed: set[int] = set()
+    for v in graph:
+        if v not in placed:
+            placed.update(reached := levels(graph, v))
+            yield reached
+
+
+def _by_crossing_chains(graph: Graph, bits: Sequence[float], part: list[int]) -> Order | None:
+    """For Chimera and its kin: all the chains that run one way, and then what that leaves.
+
+    A chain is made of edges that lie on no square.
+    """
+
+    def on_square(v: int, u: int) -> bool:
+        return any(len(graph[w] & graph[u]) > 1 for w in graph[v] if w != u)
+
+    if any(len(graph[v]) > 16 for v in part):
+        return None
+    links = {v: {u for u in graph[v] if not on_square(v, u)} for v in part}
+    chains = [list(levels(links, _farthest(links, chain))) for chain in _components(links)]
+    if not 2 <= len(chains) <= len(part) / 2:
+        return None
+    chain_of = {v: k for k, chain in enumerate(chains) for v in chain}
+    crossings = {
+        k: {chain_of[u] for v in chain for u in graph[v]} - {k} for k, chain in enumerate(chains)
+    }
+    level, best = levels(crossings, 0), None
+    for parity in (0, 1):
+        rest, entries, widest = {v: set(graph[v]) for v in part}, 0.0, 0.0
+        first = [v for k in level if level[k] % 2 == parity for v in chains[k]]
+        for v in first:
+            near = rest.pop(v)
+            if (width := sum(bits[u] for u in near)) > HOPELESS_BITS:
+                break
+            entries, widest = entries + 2.0**width, max(widest, width)
+            for u in near:
+                rest[u] = (rest[u] | near) - {u, v}
+        else:
+            after = best_order(rest, bits)
+            order = Order(entries + after.entries, max(widest, after.bits), first + after.vertices)
+            best = min(best or order, order)
+    return best
 
 
 def _best_for_component(graph: Graph, bits: Sequence[float], reached: dict[int, int]) -> Order:
     level = levels(graph, _farthest(graph, reached))
-    best = _sweep(graph, bits, level, by_level=True)
-    if best.entries > _SWEEP_EFFORT * len(level):
+    part, best = list(level), _sweep(graph, bits, level, by_level=True)
+    if best.entries > _WORTH_QUICK * len(part):
         best = min(best, _sweep(graph, bits, level, by_level=False))
-    sparse = sum(len(graph[v]) for v in level) < 3 * len(level)
-    if best.entries > (_FILL_EFFORT if not sparse else 256) * len(level):
-        best = _least_fill(graph, bits, list(level), best)
-    if best.entries > 30 * _SWEEP_EFFORT * len(level) and best.bits < HOPELESS_BITS:
-        for other, by_level in itertools.product(_other_roots(graph, level), (True, False)):
+        best = min(best, _by_crossing_chains(graph, bits, part) or best)
+    near_tree = sum(len(graph[v]) for v in part) < 2.6 * len(part)
+    if best.entries > (_WORTH_NEAR_TREE if near_tree else _WORTH_SLOW) * len(part):
+        best = _least_fill(graph, bits, part, best)
+    if best.entries > _WORTH_SLOW * len(part) and best.bits < 1.5 * HOPELESS_BITS:
+        for other, by_level in itertools.product(_other_levels(graph, level), (True, False)):
             best = min(best, _sweep(graph, bits, other, by_level))
     return best
 
 
 def best_order(graph: Graph, bits: Sequence[float]) -> Order:
     """The cheapest order found. More are tried the more there is to gain, never by a clock."""
-    entries, widest, vertices, placed = 0.0, 0.0, [], set[int]()
-    for v, near in graph.items():
-        if not near:
-            vertices.append(v)
-        elif v not in placed:
-            part = _best_for_component(graph, bits, levels(graph, v))
-            entries, widest = entries + part.entries, max(widest, part.bits)
-            vertices += part.vertices
-            placed.update(part.vertices)
-    return Order(entries, widest, vertices)
+    parts = [
+        _best_for_component(graph, bits, reached) if len(reached) > 1 else Order(1, 0, [*reached])
+        for reached in _components(graph)
+    ]
+    vertices = [v for part in parts for v in part.vertices]
+    return Order(sum(p.entries for p in parts), max((p.bits for p in parts), default=0), vertices)

@@ -1,4 +1,4 @@
-"""Marginals and correlations: each step's joint law, passed down from the last step to the first."""
+"""Marginals and correlations: each step's joint law, passed from the last step to the first."""
 
 import math
 from typing import NamedTuple

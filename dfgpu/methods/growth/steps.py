@@ -21,7 +21,7 @@ _DRIFT_BEFORE_RESCALING = 80.0
 
 class Term(NamedTuple):
     """Row `row` of a group of potentials. `sliced` gives the sliced variable, if any, on each of
-    its axes, and `axes` then orders the rest to match `scope`."""
+    its axes, and `axes`, if any, then orders the rest to match `scope`."""
 
     group: int
     row: int
@@ -67,11 +67,11 @@ def terms_by_position(potentials: Potentials, tree: Tree) -> list[list[Term]]:
         spreads, zeros = potentials.spreads[number].tolist(), potentials.has_zeros[number].tolist()
         for row, variables in enumerate(group.scopes.tolist()):
             at = [tree.position[v] for v in variables if v in tree.position]
-            sliced = ()
+            sliced: tuple[int | None, ...] = ()
             if len(at) < len(variables):
                 sliced = tuple(None if v in tree.position else v for v in variables)
-            axes = tuple(sorted(range(len(at)), key=at.__getitem__, reverse=True))
             scope = tuple(sorted(at, reverse=True))
+            axes = () if scope == tuple(at) else (0, *[at.index(p) + 1 for p in scope])
             term = Term(number, row, sliced, axes, scope, spreads[row], zeros[row])
             listed[scope[-1] if scope else 0].append(term)
     return listed

@@ -8,7 +8,8 @@ import numpy as np
 
 from dfgpu.backend import Array, spans
 from dfgpu.flow.arithmetic import Linear, Log
-from dfgpu.flow.tables import Scope, Table, contract, product
+from dfgpu.flow.contraction import contract
+from dfgpu.flow.tables import Scope, Table, product
 from dfgpu.methods.growth.backward import Part
 from dfgpu.methods.growth.steps import Term
 from dfgpu.models.base import members_of

@@ -14,9 +14,10 @@ import numpy as np
 from dfgpu.backend import Array, spans
 from dfgpu.flow.arithmetic import Arithmetic
 from dfgpu.flow.batching import in_member
+from dfgpu.flow.contraction import contract
 from dfgpu.flow.draw import draw
 from dfgpu.flow.prior import Mover, Stage
-from dfgpu.flow.tables import Scope, Table, contract, digit_offsets, reordered, strides_of
+from dfgpu.flow.tables import Scope, Table, digit_offsets, reordered, strides_of
 from dfgpu.methods.metropolis.rule import Rule, spin_of
 
 _LOOKUP_BITS = 12

@@ -31,7 +31,7 @@ def table_entries(rule: Rule, sites: Sequence[int]) -> int:
     members, count = rule.fields.shape
     low = min(count, ROW_BITS)
     groups = [sites, *([site] for site in sites)]
-    return members * sum(1 << (low + len(_high_scope(rule, group, low))) for group in groups)
+    return int(members) * sum(1 << (low + len(_high_scope(rule, group, low))) for group in groups)
 
 
 class SiteStep:
