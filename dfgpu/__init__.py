@@ -28,6 +28,7 @@ _EXPORTS = {
     "flow.chain": ["MarkovChain"],
     "flow.decision": ["Flow", "decision_flow"],
     "methods.metropolis": ["Metropolis"],
+    "methods.guided": ["guided"],
     "methods.planner": ["plan", "sample", "solve"],
     "methods.records": ["Plan", "Result"],
     "methods.sampler": ["Sampler"],
@@ -42,8 +43,8 @@ __all__ = sorted(_HOME)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "dimod":
-            return importlib.import_module("dfgpu.dimod")
+        if name in ("dimod", "io"):
+            return importlib.import_module(f"dfgpu.{name}")
         if name not in _HOME:
             raise AttributeError(f"module 'dfgpu' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"dfgpu.{_HOME[name]}"), name)

@@ -105,6 +105,18 @@ def test_auto_takes_mps_on_a_wide_lattice():
     assert dfgpu.plan(dfgpu.lattice((50, 50), couplings="pm")).method == "mps"
 
 
+def test_auto_anneals_a_lattice_that_mps_refuses(monkeypatch):
+    def refuse(*arguments):
+        raise DfgpuError("cannot vouch; raise chi")
+
+    monkeypatch.setattr("dfgpu.methods.mps.solve", refuse)
+    sampler = dfgpu.solve(dfgpu.lattice((20, 20), periodic=True), beta=0.05)
+    assert sampler.method == "annealed"
+    assert "mps refused (cannot vouch)" in sampler.plan.reason
+    with pytest.raises(DfgpuError, match="cannot vouch"):
+        dfgpu.solve(dfgpu.lattice((20, 20)), method="mps")
+
+
 def test_samples_do_not_depend_on_the_hash_seed():
     program = """
 import dfgpu

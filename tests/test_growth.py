@@ -6,6 +6,7 @@ import pytest
 import dfgpu
 from dfgpu import DfgpuError, FactorGraph, Ising, Qubo
 from dfgpu.methods.growth import grouping
+from dfgpu.methods.growth.graphs import remembered_tree
 from dfgpu.methods.planner import solve_planned
 from dfgpu.methods.problem import Problem
 from tests.oracles.enumeration import boltzmann
@@ -69,6 +70,8 @@ def check_against_enumeration(sampler, laws, betas, samples=4000):
 @pytest.fixture(params=["whole", "small steps"])
 def steps(request, monkeypatch):
     """Models small enough to enumerate would otherwise take a single step."""
+    remembered_tree.cache_clear()
+    request.addfinalizer(remembered_tree.cache_clear)
     if request.param == "small steps":
         monkeypatch.setattr(grouping, "_STEP", 0.0)
         monkeypatch.setattr(grouping, "_SMALL_PRODUCT", 0.0)

@@ -8,8 +8,15 @@ import numpy as np
 import dfgpu
 from asv_bench.peers import Sides, register
 from asv_bench.peers.metropolis import glass
+from dfgpu.methods.growth.graphs import remembered_tree
 
 SAMPLES = 100_000
+
+
+def from_scratch(model, n, **options):
+    """Planning included, as on a graph never seen before."""
+    remembered_tree.cache_clear()
+    return dfgpu.sample(model, n, method="growth", **options)
 
 
 def tree_sampler(model, order, n, beta=1.0):
@@ -38,7 +45,7 @@ def beside_dwave(shape, backend, n=SAMPLES, beta=1.0):
         f"dwave-samplers, {name}": tree_sampler(model, order, n, beta)
         for name, order in orders(model, shape).items()
     }
-    return Sides(lambda: dfgpu.sample(model, n, beta=beta, backend=backend), theirs)
+    return Sides(lambda: from_scratch(model, n, beta=beta, backend=backend), theirs)
 
 
 for name, shape, target, options in [
@@ -65,7 +72,7 @@ def many_instances(backend):
     order = dfgpu.plan(models[0]).route.elimination.tree.variables
     jobs = [tree_sampler(model, order, 100) for model in models]
     return Sides(
-        lambda: dfgpu.sample(models, 100, backend=backend),
+        lambda: from_scratch(models, 100, backend=backend),
         {"dwave-samplers, looped": lambda: [job() for job in jobs]},
     )
 

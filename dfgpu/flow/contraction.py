@@ -1,4 +1,4 @@
-"""The product of two tables, summed over some variables, as batched matmuls in cache-sized tiles."""
+"""The product of two tables, summed over some variables, as batched matmuls in tiles."""
 
 import functools
 import itertools

@@ -14,6 +14,7 @@ from dfgpu.methods.sampler import Progress, Sampler, quiet, require_room_for_row
 from dfgpu.models import QuadraticModel
 
 METHODS = ("auto", "metropolis", "growth", "mps", "importance", "annealed", "neural")
+_TOO_WIDE = "too wide for exact sampling"
 
 
 def _module(method: str) -> ModuleType:
@@ -46,15 +47,23 @@ def choose(problem: Problem, method: str, backend: Backend, options: dict[str, A
         method, why = "mps", "a square lattice"
     else:
         method, why = "annealed", "not a square lattice"
-    reason = f"too wide for exact sampling, and {why}"
-    return replace(_plan_by(method, problem, backend, {}), reason=reason)
+    return replace(_plan_by(method, problem, backend, {}), reason=f"{_TOO_WIDE}, and {why}")
 
 
 def solve_planned(
     problem: Problem, chosen: Plan, backend: Backend, progress: Progress = quiet
 ) -> Sampler:
-    sampler: Sampler = _module(chosen.method).solve(problem, chosen, backend, progress)
-    return sampler
+    try:
+        sampler: Sampler = _module(chosen.method).solve(problem, chosen, backend, progress)
+    except DfgpuError as refusal:
+        if chosen.method != "mps" or not chosen.reason.startswith(_TOO_WIDE):
+            raise
+        # `auto` chose it, and some lattices that it refuses, such as large tori, anneal well.
+        reason = f"{_TOO_WIDE}, and mps refused ({str(refusal).split(';')[0]})"
+    else:
+        return sampler
+    annealing = replace(_plan_by("annealed", problem, backend, {}), reason=reason)
+    return solve_planned(problem, annealing, backend, progress)
 
 
 def plan(

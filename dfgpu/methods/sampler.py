@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dfgpu.backend import MAX_ELEMENTS, Array, Backend, get_backend
+from dfgpu.backend import MAX_ELEMENTS, Array, Backend, get_backend, spans
 from dfgpu.errors import TooLargeError, whole_number
 from dfgpu.flow.batching import chain_pieces
 from dfgpu.methods.problem import FREE, Problem
@@ -44,6 +44,7 @@ class Rows:
     def __init__(self, sampler: "Sampler", count: int, on_device: bool) -> None:
         self._model, self._backend = sampler.problem.model, sampler.backend
         self._kernel, self._on_device = sampler.energy_kernel, on_device
+        self._by_variable = sampler.by_variable
         home = sampler.backend if on_device else Backend()
         shape = (sampler.problem.members, count)
         dtype = getattr(home.xp, self._model.dtype)
@@ -55,12 +56,15 @@ class Rows:
 
     def store(self, members: slice, rows: slice, digits: Array, energies: Array = None) -> None:
         """`digits` is (members, N, rows), of the model's dtype."""
-        states = self._model.values(digits).mT
+        backend, (members_here, variables, count) = self._backend, digits.shape
         energies = self._kernel(digits, members) if energies is None else energies
-        if not self._on_device:
-            states, energies = self._backend.to_numpy(states), self._backend.to_numpy(energies)
-        self.states[members, rows, :] = states
-        self.energies[members, rows] = energies
+        leave = (lambda array: array) if self._on_device else backend.to_numpy
+        self.energies[members, rows] = leave(energies)
+        # A few rows at a time: turning a whole piece sideways falls out of the cache.
+        band = count if self._by_variable else 2 * backend.piece // (members_here * variables + 1)
+        target = self.states[members, rows, :]
+        for part in spans(count, max(band, 48)):
+            target[:, part, :] = leave(self._model.values(digits[:, :, part]).mT)
 
     def fill(self, digits: Callable[[slice, slice], Array], chains: int) -> None:
         """Store `digits(members, rows)` for every piece of about `chains` chains."""

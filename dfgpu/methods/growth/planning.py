@@ -9,12 +9,10 @@ import collections
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from dfgpu.backend import MAX_ELEMENTS, Backend, format_bytes
 from dfgpu.errors import TooLargeError
 from dfgpu.flow.checkpoints import Schedule, schedule
-from dfgpu.methods.growth.ordering import HOPELESS_BITS, Graph, Order, best_order
+from dfgpu.methods.growth.graphs import Hopeless, ordered
 from dfgpu.methods.growth.potentials import Potentials
 from dfgpu.methods.growth.steps import Elimination, eliminate_along
 from dfgpu.methods.growth.tree import Tree
@@ -28,8 +26,6 @@ _MOST_COST = 3e11
 _CPU_TABLE_BYTES = 4500 << 20
 _SPARE_BYTES = 1 << 30
 _ALWAYS_ROOM = 8 << 20
-# A graph is no easier than a part of it, and a part this large shows a hopeless one quickly.
-_PROBED_VERTICES = 6000
 
 
 class Route(NamedTuple):
@@ -78,54 +74,6 @@ def _too_wide(problem: Problem, backend: Backend, need: str) -> TooLargeError:
     )
 
 
-def _graph(vertices: np.ndarray, edges: np.ndarray) -> Graph:
-    graph: dict[int, set[int]] = {v: set() for v in vertices.tolist()}
-    for i, j in edges.tolist():
-        graph[i].add(j)
-        graph[j].add(i)
-    return graph
-
-
-def _neighbourhood(edges: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The vertices nearest to a well-connected one, and the edges among them."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import breadth_first_order
-
-    matrix = coo_array((np.ones(len(edges)), edges.T), shape=(count, count)).tocsr()
-    degrees = np.bincount(edges.ravel())
-    busiest = np.flatnonzero(degrees == degrees.max())
-    centre = busiest[len(busiest) * 618 // 1000]
-    near = breadth_first_order(matrix, centre, directed=False)[0][:_PROBED_VERTICES]
-    return near, edges[np.isin(edges, near).all(axis=1)]
-
-
-def _order(
-    problem: Problem, potentials: Potentials, backend: Backend, most_cost: float
-) -> tuple[Graph, Order]:
-    free, edges = np.flatnonzero(~potentials.fixed), potentials.edges()
-    bits = np.log2(problem.model.sizes).tolist()
-
-    def refuse(width: float, more: str) -> TooLargeError:
-        size = format_bytes(8 << math.ceil(width))
-        return _too_wide(
-            problem, backend, f"it needs tables of 2^{width:.0f} entries, {size}{more}"
-        )
-
-    # Some table has at least as many variables as there are edges for each vertex.
-    density = len(problem.model.edges) / max(len(free), 1)
-    if density > HOPELESS_BITS and not potentials.fixed.any():
-        raise refuse(density, " or more")
-    if len(free) > 2 * _PROBED_VERTICES and len(edges) > 1.2 * len(free):
-        part = best_order(_graph(*_neighbourhood(edges, len(bits))), bits)
-        if part.entries > 100 * most_cost:
-            raise refuse(part.bits, " or more")
-    graph = _graph(free, edges)
-    order = best_order(graph, bits)
-    if order.bits > HOPELESS_BITS:
-        raise refuse(order.bits, "")
-    return graph, order
-
-
 def _most_shared(elimination: Elimination, largest: int) -> int:
     """The variable whose slicing shrinks the most of the large tables."""
     tree, weights = elimination.tree, collections.Counter[int]()
@@ -156,10 +104,14 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
     """`effort` multiplies the work that is accepted, by default some minutes for each member."""
     potentials, members = Potentials(problem), problem.members
     most_cost = _MOST_COST * backend.speed * real_number("effort", effort)
-    graph, order = _order(problem, potentials, backend, most_cost)
+    try:
+        graph, tree = ordered(potentials, problem.model.sizes, 100 * most_cost)
+    except Hopeless as error:
+        size = format_bytes(8 << math.ceil(error.bits))
+        need = f"it needs tables of 2^{error.bits:.0f} entries ({size}) or more"
+        raise _too_wide(problem, backend, need) from None
     sliced, variable_sizes, uncut = list[int](), problem.model.sizes.tolist(), None
     while True:
-        tree = Tree(graph, [v for v in order.vertices if v not in sliced], variable_sizes)
         elimination = eliminate_along(potentials, tree, 1 if sliced else members)
         sizes, slices = _Sizes(elimination), math.prod(variable_sizes[v] for v in sliced)
         uncut = uncut or sizes
@@ -176,6 +128,7 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
             more = f", at least effort={cost / most_cost * effort:.2g}" if not affordable else ""
             raise _too_wide(problem, backend, need + more)
         sliced.append(_most_shared(elimination, sizes.largest))
+        tree = Tree(graph, [v for v in tree.variables if v != sliced[-1]], variable_sizes)
     at_once, checkpoints, needed = fitted
     details = {
         "steps": len(elimination.steps),

@@ -168,7 +168,10 @@ def eliminate_along(potentials: Potentials, tree: Tree, members: int) -> Elimina
     for term in (term for listed in terms for term in listed if len(term.scope) > 2):
         bound.setdefault(term.scope[-1], set()).update(term.scope)
     for in_logs in (False, True):
-        groups = cheapest_groups(Costs(tree, members, in_logs, bound))
+        key = (members, in_logs, *((p, frozenset(others)) for p, others in bound.items()))
+        if key not in tree.groupings:
+            tree.groupings[key] = cheapest_groups(Costs(tree, members, in_logs, bound))
+        groups = tree.groupings[key]
         steps = _steps(tree, groups, terms)
         if in_logs or _plain_weights_suffice(tree, steps):
             break

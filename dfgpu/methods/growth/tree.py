@@ -1,7 +1,8 @@
 """The elimination tree of an order, with variables renamed by their position in it."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 from dfgpu.methods.growth.ordering import Graph
 
@@ -17,6 +18,8 @@ class Tree:
         if any(len(self.scopes[p]) and p + 1 not in self.scopes[p] for p in range(len(order))):
             self._build(graph, [order[p] for p in self._postorder()])
         self.sizes = [sizes[v] for v in self.variables]
+        # Groupings found so far, by what they depend on besides the tree.
+        self.groupings: dict[Hashable, Any] = {}
         self._common_size = self.sizes[0] if len(set(self.sizes)) == 1 else None
 
     def _build(self, graph: Graph, order: Sequence[int]) -> None:
