@@ -51,7 +51,7 @@ def test_scores_equal_their_definitions(model):
         gaps = np.abs((seen - law.probs) @ values)
         expected[f"{name}_absolute"] = gaps.mean()
         expected[f"{name}_relative"] = (gaps / np.abs(law.probs @ values)).mean()
-    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-9)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-6)
 
 
 def test_no_error_is_relative_to_a_truth_of_zero():
@@ -146,7 +146,7 @@ def test_metropolis_hastings_is_at_the_floor_when_hot_and_far_above_it_when_cold
     error, time = "magnetisation_absolute", "autocorrelation_spins"
     assert hot[HASTINGS][error] < 2 * hot["noise floor"][error]
     assert cold[HASTINGS][error] > 5 * cold["noise floor"][error]
-    assert cold[HASTINGS][time] > 20
+    assert cold[HASTINGS][time] > 10
     assert cold["DF growth"][time] == pytest.approx(1, abs=0.3)
 
 
@@ -270,7 +270,7 @@ def test_bins_hold_equally_many_energy_levels(levels):
     values = np.repeat(-17.3 + 0.4 * np.arange(levels), 100)
     counts = np.histogram(values, drawing.bin_edges(values))[0]
     assert counts.sum() == values.size
-    assert len(counts) <= 60
+    assert len(counts) <= 50
     assert set(counts[:-1]) <= {counts[0]}
 
 

@@ -3,40 +3,32 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from dfgpu import io, jobs
-from dfgpu.analysis import comparison_figure
+from dfgpu.analysis import comparison_figure, entrants
 from dfgpu.analysis.drawing import save_figure
 from dfgpu.analysis.hastings import HASTINGS, Hastings
-from dfgpu.analysis.race import Draw, Outcome, Race, Row, averaged
+from dfgpu.analysis.race import Outcome, Race, Row, averaged
 from dfgpu.analysis.scores import ExactLaw
 from dfgpu.backend import Backend, derive_key, get_backend
 from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
 from dfgpu.io.printing import text_table
 from dfgpu.io.results import on_host
-from dfgpu.io.samples import _in_model_order, sampleset_states
-from dfgpu.methods.planner import solve
+from dfgpu.io.samples import in_model_order, sampleset_states
 from dfgpu.methods.problem import Problem
 from dfgpu.methods.records import Result
 from dfgpu.methods.sampler import Progress, quiet
 from dfgpu.models import Ising, QuadraticModel
 from dfgpu.models.inputs import real_number
 
-_PRIORS = ("uniform", "mean-field", "belief-propagation", "local-boltzmann")
-SAMPLERS: dict[str, dict[str, str]] = {
-    **{method: {"method": method} for method in ("growth", "metropolis", "mps", "annealed")},
-    **{prior: {"method": "importance", "prior": prior} for prior in _PRIORS},
-    "neural": {"method": "neural"},
-}
 FLOOR = "noise floor"
 _FLOOR_RUNS = 10
-# Past this, the Metropolis prior's tables would take most of the experiment's time.
-_MOST_SPINS_UNASKED = 20
+_CLEAR_LEAD = 1.5
 _HEADINGS = {
     "magnetisation_relative": "m rel",
     "magnetisation_absolute": "m abs",
@@ -121,9 +113,15 @@ def _score_samples(law: ExactLaw, spins: np.ndarray, seed: int, progress: Progre
     return Comparison(law.beta, tables, [finding], draw, {}, {}, fitted, error)
 
 
-def _prepare(law: ExactLaw, settings: dict[str, Any]) -> Draw:
-    sampler = solve(law.model, beta=law.beta, backend=law.backend, **settings)
-    return lambda count, seed: (sampler.sample(count, seed=seed).states, 1)
+def _verdict(name: str, ours: Row, theirs: Row) -> Iterator[str]:
+    keys = {f"{kind}s": f"{kind}_absolute" for kind in ("magnetisation", "correlation")}
+    ratios = {kind: theirs[key] / ours[key] for kind, key in keys.items() if ours[key] > 1e-12}
+    if ratios:
+        verdict = "neither clearly wins"
+        if min(ratios.values()) > _CLEAR_LEAD or max(ratios.values()) < 1 / _CLEAR_LEAD:
+            verdict = f"{name if min(ratios.values()) > 1 else HASTINGS} wins"
+        times = " and ".join(f"{ratio:.3g} in {kind}" for kind, ratio in ratios.items())
+        yield f"{verdict}. The error of {HASTINGS} over that of {name} is {times}."
 
 
 def _findings(outcomes: dict[str, Outcome]) -> list[str]:
@@ -133,14 +131,7 @@ def _findings(outcomes: dict[str, Outcome]) -> list[str]:
         ours, theirs = (getattr(outcomes[name], setting) for name in (first, HASTINGS))
         opening = f"At {setting.replace('_', ' ')},"
         if ours and theirs:
-            ratios = [
-                f"{theirs[key] / ours[key]:.3g} in {name}s"
-                for name in ("magnetisation", "correlation")
-                if ours[key := f"{name}_absolute"] > 0
-            ]
-            if ratios:
-                ratio = f"the absolute error of {HASTINGS} over that of {first}"
-                findings.append(f"{opening} {ratio} is {' and '.join(ratios)}.")
+            findings += [f"{opening} {verdict}" for verdict in _verdict(first, ours, theirs)]
         elif ours or theirs:
             winner, loser = (first, HASTINGS) if ours else (HASTINGS, first)
             findings.append(f"{opening} {winner} beats {loser}, which has no samples yet.")
@@ -155,21 +146,19 @@ def _experiment(
     race: Race, samplers: Sequence[str] | None, hastings: Hastings, progress: Progress
 ) -> Comparison:
     law, outcomes, skipped = race.law, {}, {}
-    if samplers is None:
-        samplers = [name for name in SAMPLERS if name != "neural"]
-        if law.model.num_variables > _MOST_SPINS_UNASKED:
-            samplers.remove("metropolis")
-            skipped["DF metropolis"] = f"past {_MOST_SPINS_UNASKED} spins, it runs only if named"
-    for name in samplers:
+    names = entrants.USUAL if samplers is None else samplers
+    for name in names:
         try:
-            prepare = functools.partial(_prepare, law, SAMPLERS[name])
+            if samplers is None:
+                entrants.require_quick(name, law)
+            prepare = functools.partial(entrants.prepare, name, law)
             outcomes[f"DF {name}"] = race.run(f"DF {name}", prepare)
         except DfgpuError as refusal:
             skipped[f"DF {name}"] = str(refusal)
-        progress("comparing", 1 / (len(samplers) + 1))
+        progress("comparing", 1 / (len(names) + 1))
     prepare = functools.partial(hastings.prepare, law.model, law.beta, law.backend)
     outcomes[HASTINGS] = race.run(HASTINGS, prepare)
-    progress("comparing", 1 / (len(samplers) + 1))
+    progress("comparing", 1 / (len(names) + 1))
     floor = {"sampler": FLOOR, "samples": race.n, "seconds": math.nan}
     floor |= _floor(law, race.n, race.seed)
     tables = {
@@ -192,7 +181,7 @@ def _spins_of(model: QuadraticModel, samples: Any) -> np.ndarray:
     if isinstance(samples, Result):
         if samples.log_weights is not None:
             raise DfgpuError("the rows are weighted; draw them again without weighted=True")
-        samples = _in_model_order(on_host(samples).states, samples.variables, model)
+        samples = in_model_order(on_host(samples).states, samples.variables, model)
     elif hasattr(samples, "vartype"):
         samples = sampleset_states(samples, model)
     digits = model.digits(samples)
@@ -212,7 +201,7 @@ def compare(
     repeats: int = 3,
     chains: int | None = None,
     burn_in: int | None = None,
-    thin: int = 1,
+    thin: int = 4,
     seed: int = 0,
     backend: str | Backend = "auto",
     memory: float | str | None = None,
@@ -220,7 +209,9 @@ def compare(
 ) -> Comparison:
     """Decision Flow against batched Metropolis-Hastings, at `n` samples and in `seconds`.
 
-    `samplers` names some of `SAMPLERS`; `chains`, `burn_in` and `thin` set up Metropolis-Hastings.
+    `samplers` names methods, and priors of `importance`. `chains`, `burn_in` and `thin` set up
+    Metropolis-Hastings.
+
     Given `samples` (rows of states, a result or a file), it scores those instead and fits their
     effective beta. The model is an Ising or Qubo that exact sampling can reach.
     """
@@ -233,7 +224,7 @@ def compare(
         raise DfgpuError(f"seconds must be above 0, not {seconds}")
     if samplers is not None:
         named = [samplers] if isinstance(samplers, str) else samplers
-        samplers = list(dict.fromkeys(one_of("sampler", name, SAMPLERS) for name in named))
+        samplers = list(dict.fromkeys(one_of("sampler", name, entrants.SAMPLERS) for name in named))
     hastings = Hastings(chains, burn_in, thin)
     spins = None if samples is None else _spins_of(model, samples)
     law = _exact_law(model.to_ising(), beta, device)

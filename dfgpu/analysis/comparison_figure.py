@@ -9,6 +9,7 @@ from dfgpu.analysis import drawing
 from dfgpu.analysis.hastings import HASTINGS
 from dfgpu.analysis.race import Race
 from dfgpu.analysis.scores import ExactLaw
+from dfgpu.backend import derive_key
 
 if TYPE_CHECKING:
     from dfgpu.analysis.comparison import Comparison
@@ -71,6 +72,7 @@ def of_samples(
     title = f"{len(spins):,} samples against the exact law\n{_subject(laws[0])}"
     figure = drawing.new_figure(title, (13, 4.6))
     histogram, *scatters = figure.subplots(1, 3)
+    seed = derive_key(seed, "reference")
     exact = [law.sampler.sample(_REFERENCE_ROWS, seed=seed).energies for law in laws]
     edges = drawing.bin_edges(np.concatenate([energies, *exact]))
     shown = drawing.shares(energies, edges)
@@ -82,7 +84,7 @@ def of_samples(
         histogram.stairs(drawing.shares(drawn, edges), edges, color=colour, lw=1.5, label=label)
         truths = (law.magnetisations, law.correlations)
         for axes, truth, found in zip(scatters, truths, moments, strict=True):
-            axes.plot(truth, found, marker, color=colour, ms=4, alpha=0.7, label=label)
+            axes.plot(truth, found, marker, color=colour, ms=4, alpha=0.7, label=f"{kind} β")
     drawing.dress(histogram, "Energy", "energy", "share of samples")
     drawing.legend(histogram)
     for axes, heading in zip(scatters, _QUANTITIES.values(), strict=True):
@@ -90,5 +92,5 @@ def of_samples(
         axes.axline((0, 0), slope=1, color="0.7", lw=1, zorder=0)
         axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
         drawing.dress(axes, heading, "exact", "in the samples")
-        axes.legend(frameon=False, fontsize="small", loc="upper left")
+        axes.legend(frameon=False, fontsize="small", loc="lower right")
     return figure

@@ -8,25 +8,21 @@ import numpy as np
 
 from dfgpu import io
 from dfgpu.errors import DfgpuError, import_extra
-from dfgpu.io.printing import printable
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 SAMPLED, EXACT, RIVAL = "#0072B2", "#000000", "#D55E00"
 OTHERS = ("#009E73", "#56B4E9", "#CC79A7", "#E69F00", "#999999")
+# For a user's text, which Matplotlib would otherwise read as mathematics or TeX.
+AS_TEXT = {"parse_math": False, "usetex": False}
 _FORMATS = (".png", ".svg", ".pdf")
-_MOST_BARS = 60
+_MOST_BARS = 50
 
 
 def new_figure(title: str, size: tuple[float, float]) -> Any:
     module = import_extra("matplotlib.figure", "plot")
     figure = module.Figure(figsize=size, layout="constrained")
-    lines = "\n".join(map(printable, title.split("\n")))
-    figure.suptitle(lines, wrap=False, **AS_TEXT)
+    figure.suptitle(title, **AS_TEXT)
     return figure
-
-
-# For a user's text, which Matplotlib would otherwise read as mathematics or TeX.
-AS_TEXT = {"parse_math": False, "usetex": False}
 
 
 def dress(axes: Any, title: str, across: str, up: str) -> None:
@@ -41,7 +37,7 @@ def legend(axes: Any) -> None:
     axes.legend(frameon=False, fontsize="small", loc="upper right")
 
 
-def bin_edges(values: np.ndarray) -> np.ndarray:
+def bin_edges(values: np.ndarray, count: int | None = None) -> np.ndarray:
     """Where values lie on a grid, each bin holds equally many of its points, or bars would beat."""
     low, high = float(values.min()), float(values.max())
     rounding = 1e-9 * max(abs(low), abs(high))
@@ -49,7 +45,7 @@ def bin_edges(values: np.ndarray) -> np.ndarray:
         return low + np.array([-0.5, 0.5]) * max(1e-3 * abs(low), 0.1)
     gaps = np.diff(np.unique(values))
     gaps = gaps[gaps > rounding]
-    bars = min(_MOST_BARS, max(int(2 * values.size**0.5), 5))
+    bars = min(_MOST_BARS, max(int(2 * (count or values.size) ** 0.5), 5))
     step = float(gaps.min(initial=high - low))
     if step < (high - low) / 1e4 or not np.allclose(gaps / step, np.rint(gaps / step), atol=1e-4):
         return np.linspace(low, high, bars + 1)

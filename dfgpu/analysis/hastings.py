@@ -16,7 +16,7 @@ from dfgpu.models.base import log_weights_of
 HASTINGS = "Metropolis-Hastings"
 # Ordered Metropolis sweeps alone flip a spin that feels no field like clockwork, and never mix it.
 _RULES = ("metropolis", "metropolis", "metropolis", "heat-bath")
-_USUAL_LENGTH = 128
+_SHORTEST = 32
 _LEAST_BURN_IN = 32
 
 
@@ -38,8 +38,8 @@ class Hastings:
         self.schedules: dict[int, Schedule] = {}
 
     def _schedule(self, count: int, widest: int) -> Schedule:
-        """More samples mean more chains until the device is full, and then longer ones."""
-        chosen = max(min(count // _USUAL_LENGTH, widest) // POPULATION, 1) * POPULATION
+        """More samples buy more chains until those run at full speed, and then longer ones."""
+        chosen = max(min(count // _SHORTEST, widest) // POPULATION, 1) * POPULATION
         chains = min(self.chains or chosen, count)
         length = -(-count // chains)
         burn_in = max(length * self.thin // 4, _LEAST_BURN_IN)
@@ -54,33 +54,27 @@ class Hastings:
         scales = backend.full((1, 2), 1.0)
 
         def draw(count: int, seed: int) -> tuple[np.ndarray, int]:
-            chains, burn_in, length = self._schedule(count, sweeps.chains * backend.threads)
-            backend.require(3 * length * chains * size, f"{count:,} samples", "ask for fewer")
-            kept = backend.empty((length, chains, size), backend.xp.int8)
-            width, key = math.gcd(chains, POPULATION), derive_key(seed, HASTINGS)
+            chains, burn_in, length = self._schedule(count, sweeps.chains // 2 * backend.threads)
+            groups, key = -(-chains // POPULATION), derive_key(seed, HASTINGS)
+            shape = (length, groups * POPULATION, size)
+            backend.require(3 * math.prod(shape), f"keeping {count:,} samples", "ask for fewer")
+            kept = backend.empty(shape, backend.xp.int8)
 
-            def run(groups: slice) -> None:
-                rows = range(groups.start * width, groups.stop * width)
+            def run(some: slice) -> None:
+                rows = range(some.start * POPULATION, some.stop * POPULATION)
                 streams = Streams.for_rows(backend, key, range(1), rows)
-                spins, shared = (
-                    sweeps.random_spins(streams, 1),
-                    Streams(backend, streams.keys[::width]),
-                )
-                done = 0
+                spins, done = sweeps.random_spins(streams, 1), 0
+                shared = Streams(backend, streams.keys[::POPULATION])
                 for step in range(length):
-                    until = burn_in + (step + 1) * self.thin
+                    until, counter = burn_in + (step + 1) * self.thin, (done + 1) * size
                     rules = [_RULES[sweep % len(_RULES)] for sweep in range(done, until)]
-                    spins = sweeps.run(
-                        spins, slice(0, 1), scales, 1.0, rules, shared, (done + 1) * size
-                    )
-                    kept[step, rows.start : rows.stop, :] = model.values(sweeps.digits(spins))[
-                        0, ...
-                    ].T
-                    done = until
+                    spins = sweeps.run(spins, slice(0, 1), scales, 1.0, rules, shared, counter)
+                    sample = model.values(sweeps.digits(spins))
+                    kept[step, rows.start : rows.stop, :], done = sample[0, ...].T, until
 
             with backend.working():
-                backend.map(run, spans(chains // width, sweeps.chains // width))
-            return backend.to_numpy(kept).reshape(-1, size)[:count], chains
+                backend.map(run, spans(groups, sweeps.chains // 2 // POPULATION))
+            return backend.to_numpy(kept)[:, :chains].reshape(-1, size)[:count], chains
 
         return draw
 

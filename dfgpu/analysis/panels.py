@@ -15,7 +15,11 @@ SHOWN = 6
 _MOST_LABELS = 24
 _LONGEST_LABEL = 12
 _MOST_VECTOR_POINTS = 2000
-_STRIP_ROWS = 60
+_STRIP_ROWS = 40
+_HISTOGRAMS = {
+    "energy": ("Energy", "energy"),
+    "magnetisation": ("Total magnetisation", "sum of a sample's values"),
+}
 
 
 def energy_histogram(axes: Any, run: Run, exact: Moments | None) -> None:
@@ -27,7 +31,7 @@ def energy_histogram(axes: Any, run: Run, exact: Moments | None) -> None:
         axes.axvline(
             truth, ymax=0.8, color=EXACT, ls="--", lw=1.2, label=f"exact mean, {truth:.6g}"
         )
-    dress(axes, "Energy", "energy", "share of samples")
+    dress(axes, *_HISTOGRAMS["energy"], "share of samples")
     axes.locator_params(axis="x", nbins=6)
     legend(axes)
 
@@ -54,12 +58,9 @@ def magnetisations(axes: Any, run: Run, exact: Moments | None) -> None:
     legend(axes)
 
 
-def total_magnetisation(axes: Any, run: Run, states: np.ndarray) -> None:
-    totals = states[0].mean(axis=1)
-    edges = drawing.bin_edges(totals)
-    bars = drawing.shares(totals, edges, run.weights_of(0))
-    axes.stairs(bars, edges, fill=True, color=SAMPLED, alpha=0.45)
-    dress(axes, "Magnetisation of a sample", "mean over the variables", "share of samples")
+def total_magnetisation(axes: Any, run: Run) -> None:
+    axes.stairs(*run.histogram(0, "magnetisation"), fill=True, color=SAMPLED, alpha=0.45)
+    dress(axes, *_HISTOGRAMS["magnetisation"], "share of samples")
 
 
 def weights(axes: Any, run: Run) -> None:
@@ -78,7 +79,7 @@ def weights(axes: Any, run: Run) -> None:
         axes.locator_params(axis="x", nbins=5)
         legend(axes)
         return
-    heights = {"drawn": count, "worth, if\nindependent": worth}
+    heights = {"drawn": count, "worth as\nindependent": worth}
     if run.states is not None and run.states.shape[1] == count and run.states.max() <= 1:
         heights["different\nstates"] = len(distinct_rows(run.states[0])[1])
     bars = axes.bar(list(heights), list(heights.values()), color=SAMPLED, alpha=0.45)
@@ -100,12 +101,12 @@ def against(axes: Any, title: str, across: str, places: np.ndarray, found: Any, 
         axes.legend(frameon=False, fontsize="small")
 
 
-def energy_histograms(axes: Any, run: Run, names: dict[int, str]) -> None:
+def histograms(axes: Any, run: Run, names: dict[int, str], quantity: str) -> None:
     colours = (SAMPLED, *drawing.OTHERS[:4], RIVAL)
     for (member, name), colour in zip(names.items(), colours, strict=False):
-        bars, edges = run.histogram(member)
+        bars, edges = run.histogram(member, quantity)
         axes.stairs(bars / bars.max(), edges, color=colour, lw=1.3, label=name)
-    dress(axes, "Energy histograms", "energy", "share of samples, over its peak")
+    dress(axes, *_HISTOGRAMS[quantity], "share of samples, over its peak")
     axes.locator_params(axis="x", nbins=6)
     axes.set_ylim(0, 1.35)
     axes.legend(frameon=False, fontsize="small", loc="upper center", ncols=3, columnspacing=1)

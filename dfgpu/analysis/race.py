@@ -18,8 +18,9 @@ Draw: TypeAlias = Callable[[int, int], tuple[np.ndarray, int]]
 
 _RUNG = 4
 _FEWEST = 32
-_NEAR_ENOUGH = 0.1
-_MOST_FITS = 4
+_NEAR_ENOUGH = 0.15
+_PATIENCE = 1.5
+_MOST_FITS = 3
 
 
 class Outcome(NamedTuple):
@@ -57,16 +58,36 @@ class Race:
             setup = min(setup, again)
         draw(_FEWEST, self.seed)
         point = functools.partial(self._point, name, draw, setup)
-        counts = [self.n // _RUNG**down for down in (3, 2, 1)]
-        curve = [point(count, scored=False) for count in counts if count >= _FEWEST]
-        curve.append(equal_samples := point(self.n, scored=True))
+        curve = [equal_samples := point(self.n, scored=True)]
+        # Fewer samples only add to the figure, so a slow sampler stops at its first late one.
+        for count in (self.n // _RUNG**down for down in (3, 2, 1)):
+            if count >= _FEWEST:
+                curve.append(point(count, scored=False))
+                if curve[-1]["seconds"] > _PATIENCE * self.seconds:
+                    break
+        curve.sort(key=lambda row: row["samples"])
         left = self.seconds - setup
-        while (curve[-1]["seconds"] - setup) * 2 * _RUNG < left:
+        while (curve[-1]["seconds"] - setup) * _RUNG < left:
             curve.append(point(curve[-1]["samples"] * _RUNG, scored=False))
-        count = self._count_in(left, draw, curve[-1]["samples"]) if left > 0 else 0
-        equal_time = point(count, scored=True) if count else None
+        equal_time = self._in_time(point, setup, curve) if left > 0 else None
         curve += [equal_time] if equal_time else []
         return Outcome(equal_samples, equal_time, sorted(curve, key=lambda row: row["samples"]))
+
+    def _in_time(self, point: Callable[..., Row], setup: float, curve: list[Row]) -> Row | None:
+        """The row that takes the given time, found by fitting the count; None if all are late."""
+        rows = sorted(curve, key=lambda row: -abs(math.log(row["seconds"] / self.seconds)))
+        row, before = rows[-1], rows[-2:][0]
+        for _ in range(_MOST_FITS):
+            # Along the line through the last two rows, unless noise has turned it downhill.
+            more, longer = (row[name] - before[name] for name in ("samples", "seconds"))
+            rate = more / longer if more * longer > 0 else row["samples"] / (row["seconds"] - setup)
+            count = row["samples"] + rate * (self.seconds - row["seconds"])
+            count = min(max(count, row["samples"] / _RUNG, 1), row["samples"] * _RUNG)
+            before, row = row, point(int(count), scored=True)
+            if abs(row["seconds"] / self.seconds - 1) < _NEAR_ENOUGH:
+                break
+        # The row shows its own seconds, so a little lateness is no reason to drop it.
+        return row if row["seconds"] < _PATIENCE * self.seconds else None
 
     def _point(self, name: str, draw: Draw, setup: float, count: int, *, scored: bool) -> Row:
         rows, fastest = [], math.inf
@@ -76,17 +97,3 @@ class Race:
             rows.append(self.law.score(spins, chains) if scored else self.law.moment_errors(spins))
             fastest = min(fastest, seconds)
         return {"sampler": name, "samples": count, "seconds": setup + fastest} | averaged(rows)
-
-    def _count_in(self, seconds: float, draw: Draw, count: int) -> int:
-        """How many samples a call gives in this time; 0 if even a few take longer."""
-
-        def taken(count: int) -> float:
-            return _timed(functools.partial(draw, count, self.seed))[1]
-
-        for _ in range(_MOST_FITS):
-            ratio = seconds / taken(count)
-            count = max(int(count * min(ratio, 4 * _RUNG)), 1)
-            if abs(ratio - 1) < _NEAR_ENOUGH:
-                return count
-        # Time is not in proportion to the count, so a fixed cost may be all of it.
-        return count if ratio > 1 or taken(count) < seconds * (1 + _NEAR_ENOUGH) else 0

@@ -1,5 +1,6 @@
 """One figure for a run, or for a sweep."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from dfgpu.analysis import drawing, panels
 from dfgpu.analysis.runs import Moments, Run, exact_moments, problem_of, summarised
 from dfgpu.backend import Backend, get_backend
 from dfgpu.errors import DfgpuError
+from dfgpu.io.printing import printable
 from dfgpu.methods.mps.recognition import Lattice, recognise
 from dfgpu.methods.records import Result
 
 _BETA = "inverse temperature β"
 _HEAT = "Specific heat, β² Var E"
-_MOST_CURVES = 100
+_MOST_CURVES = 50
+_MOST_NAMED_SIZES = 7
 
 
 def _heading(run: Run, name: str, exact: Moments | None, has_model: bool) -> str:
@@ -36,12 +39,10 @@ def _heading(run: Run, name: str, exact: Moments | None, has_model: bool) -> str
 
 
 def _single(area: Any, run: Run, exact: Moments | None) -> None:
-    count = 2 + (run.states is not None) + (not run.source.exact)
-    axes = list(area.subplots(1, count))
+    axes = area.subplots(1, 3 if run.source.exact else 4)
     panels.energy_histogram(axes[0], run, exact)
     panels.magnetisations(axes[1], run, exact)
-    if run.states is not None:
-        panels.total_magnetisation(axes[2], run, run.states)
+    panels.total_magnetisation(axes[2], run)
     if not run.source.exact:
         panels.weights(axes[-1], run)
 
@@ -62,8 +63,9 @@ def _batch(upper: Any, lower: Any, run: Run, exact: Moments | None) -> dict[int,
     if not run.source.exact:
         panels.against(axes[2], "Weights: ESS", across, places, run.field("ess"), None)
         axes[2].set_ylim(0, 1.05)
-    histograms, means = lower.subplots(1, 2)
-    panels.energy_histograms(histograms, run, names)
+    energies, totals, means = lower.subplots(1, 3)
+    panels.histograms(energies, run, names, "energy")
+    panels.histograms(totals, run, names, "magnetisation")
     panels.magnetisation_map(means, run, names, order)
     return names
 
@@ -86,23 +88,32 @@ def _of_run(run: Run, heading: str, exact: Moments | None, lattice: Lattice | No
     return figure
 
 
-def _of_sweep(sweep: Any) -> Any:
-    count, order = len(sweep.labels), np.argsort(sweep.betas)
-    subject = str(sweep.labels[0]) if count == 1 else f"{count:,} models"
-    kind = "exact" if np.all(sweep.exact) else "estimated"
+def _of_sweep(sweep: jobs.Sweep) -> Any:
+    """Models of one size are averaged. Sizes are set side by side as values per variable."""
+    count, order, sizes = len(sweep.labels), np.argsort(sweep.betas), np.unique(sweep.variables)
+    subject = printable(sweep.labels[0]) if count == 1 else f"{count:,} models"
+    kind = "exact" if sweep.exact.all() else "estimated"
     figure = drawing.new_figure(f"{subject} at {len(order):,} temperatures, {kind}", (13, 4.4))
-    betas = np.asarray(sweep.betas)[order]
-    quantities = {"Mean energy": sweep.mean_energy, _HEAT: sweep.specific_heat, "ln Z": sweep.log_z}
-    for axes, (title, values) in zip(figure.subplots(1, 3), quantities.items(), strict=True):
-        values, errors = values[:, order], None
-        if count > 1:
-            errors = values.std(axis=0, ddof=1) / count**0.5
-            label = "each model" if count <= _MOST_CURVES else f"the first {_MOST_CURVES} models"
-            axes.plot(betas, values[:_MOST_CURVES].T, color="0.8", lw=0.7)[0].set_label(label)
-        look = {"fmt": "o-", "color": drawing.SAMPLED, "ms": 4, "capsize": 2, "zorder": 3}
-        axes.errorbar(betas, values.mean(axis=0), errors, label="mean and standard error", **look)
-        drawing.dress(axes, title, _BETA, "")
-    if count > 1:
+    betas, averages = sweep.betas[order], sweep.averages()
+    colours = itertools.cycle((drawing.SAMPLED, drawing.RIVAL, *drawing.OTHERS))
+    titles = {"mean_energy": "Mean energy", "specific_heat": _HEAT, "log_z": "ln Z"}
+    columns = dict(zip(titles, figure.subplots(1, 3), strict=True))
+    for size, colour in zip(sizes.tolist(), colours, strict=False):
+        rows = [row for row in averages if row["variables"] == size]
+        scale, many = max(size, 1) if len(sizes) > 1 else 1, rows[0]["models"] > 1
+        label = f"{size:,} variables" + f": mean of {rows[0]['models']:,}, standard error" * many
+        for name, axes in columns.items():
+            means, errors = (
+                np.array([row[key] for row in rows])[order] / scale
+                for key in (name, f"{name}_error")
+            )
+            each = getattr(sweep, name)[sweep.variables == size][:_MOST_CURVES, order] / scale
+            axes.plot(betas, each.T, color=colour, alpha=0.2, lw=0.7)
+            look = {"fmt": "o-", "color": colour, "ms": 4, "capsize": 2, "zorder": 3}
+            axes.errorbar(betas, means, errors if many else None, label=label, **look)
+    for name, axes in columns.items():
+        drawing.dress(axes, titles[name], _BETA, "per variable" if len(sizes) > 1 else "")
+    if len(sizes) <= _MOST_NAMED_SIZES:
         figure.axes[0].legend(frameon=False, fontsize="small")
     return figure
 
@@ -128,7 +139,7 @@ def report(
     if isinstance(run, jobs.Sweep):
         figure = _of_sweep(run)
     else:
-        name = f"{Path(run).name}: " if isinstance(run, str | os.PathLike) else ""
+        name = f"{printable(Path(run).name)}: " if isinstance(run, str | os.PathLike) else ""
         source, kept_model, kept_evidence = _opened(run)
         model = kept_model if model is None else model
         summary, exact, lattice = summarised(source), None, None

@@ -8,6 +8,7 @@ import numpy as np
 from dfgpu.analysis.drawing import bin_edges, shares
 from dfgpu.backend import Backend
 from dfgpu.errors import DfgpuError, TooLargeError
+from dfgpu.flow.particles import relative_weights
 from dfgpu.io.results import on_host
 from dfgpu.methods import planner
 from dfgpu.methods.problem import Problem
@@ -18,7 +19,6 @@ _READ = 1 << 25
 # A figure is not worth a longer solve than this, in floating-point operations.
 _MOST_WORK = 2e11
 _CHECKED_ROWS = 16
-_STORED_BINS_A_BAR = 16
 
 
 class Moments(NamedTuple):
@@ -49,20 +49,18 @@ class Run:
     def weights_of(self, member: int) -> np.ndarray | None:
         return None if self.weights is None else self.weights[member]
 
-    def histogram(self, member: int) -> tuple[np.ndarray, np.ndarray]:
-        """The share of samples in each bin of energy, and the bins' edges."""
-        if self.energies is not None:
-            edges = bin_edges(self.energies[member])
-            return shares(self.energies[member], edges, self.weights_of(member)), edges
-        kept = self.source.energy
+    def histogram(self, member: int, quantity: str = "energy") -> tuple[np.ndarray, np.ndarray]:
+        """Shares of samples, and the bins' edges, for `energy` or total `magnetisation`."""
+        if self.states is not None and self.energies is not None:
+            values = self.energies[member] if quantity == "energy" else self.states[member].sum(1)
+            edges = bin_edges(values)
+            return shares(values, edges, self.weights_of(member)), edges
+        kept = getattr(self.source, quantity)
         counts, edges = (np.atleast_2d(part)[member] for part in (kept.counts, kept.edges))
-        used = np.flatnonzero(counts)
-        wide = (
-            _STORED_BINS_A_BAR if len(used) > (used[-1] - used[0]) / 4 else _STORED_BINS_A_BAR // 4
-        )
-        starts = np.arange(used[0], used[-1] + 1, wide)
-        bars = np.add.reduceat(counts, starts) / counts.sum()
-        return bars, edges[used[0]] + wide * (edges[1] - edges[0]) * np.arange(len(starts) + 1)
+        # A store's bins are fine enough to stand for the values in them.
+        values, counts = edges[:-1][counts > 0], counts[counts > 0]
+        edges = bin_edges(values, int(counts.sum()))
+        return shares(values, edges, counts), edges
 
 
 def _of_result(result: Result) -> Run:
@@ -73,8 +71,7 @@ def _of_result(result: Result) -> Run:
     if result.log_weights is None:
         means = states.mean(axis=1)
     else:
-        logs = np.atleast_2d(result.log_weights)
-        weights = np.exp(logs - logs.max(axis=1, keepdims=True))
+        weights, _ = relative_weights(Backend(), np.atleast_2d(result.log_weights))
         weights /= weights.sum(axis=1, keepdims=True)
         means = np.einsum("br,brv->bv", weights, states)
     mean = np.average(energies, axis=1, weights=weights)

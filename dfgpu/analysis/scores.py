@@ -13,7 +13,7 @@ from dfgpu.models import Ising
 _ZERO = 1e-9
 _PIECE = 1 << 18
 # An autocorrelation time is taken from at most so many spins, and so many rows.
-_WATCHED_SPINS, _WATCHED_ROWS = 16, 1 << 16
+_WATCHED_SPINS, _WATCHED_ROWS = 16, 1 << 15
 _MOST_DOUBLINGS = 60
 
 
@@ -105,7 +105,8 @@ class ExactLaw:
             log_probs = np.minimum(-self.beta * energies - self.sampler.log_z, 0)
             # -log p(s_i | the rest) = log(1 + exp(-2 beta s_i field_i))
             aligned *= -2 * self.beta
-            surprises = np.maximum(aligned, 0) + np.log1p(np.exp(-np.abs(aligned)))
+            softened = np.log1p(np.exp(-np.minimum(np.abs(aligned), 80).astype(np.float32)))
+            surprises = np.maximum(aligned, 0) + softened
             totals += [
                 np.maximum(shares - np.exp(log_probs), 0).sum(),
                 shares @ (np.log(shares) - log_probs),

@@ -18,6 +18,7 @@ METHOD_OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     "rule": (str, "metropolis: metropolis (default) or heat-bath"),
     "initial": (values.count, "metropolis: index of the start state (default: uniform)"),
     "chi": (values.count, "mps: bond size (default: chosen)"),
+    "max_chi": (values.count, "mps: the largest bond size to try"),
     "shape": (values.shape, "mps: ROWSxCOLUMNS of a lattice with holes"),
     "prior": (str, "importance: uniform, mean-field, belief-propagation or local-boltzmann"),
     "paths": (values.count, "importance: paths that estimate ln Z"),
@@ -86,6 +87,10 @@ def _seed(parser: Parser) -> None:
 
 def _output(parser: Parser, meaning: str, *, required: bool = False) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", required=required, help=meaning)
+    _force(parser)
+
+
+def _force(parser: Parser) -> None:
     parser.add_argument(
         "--force", "--overwrite", action="store_true", help="replace a file that exists"
     )
@@ -168,6 +173,8 @@ def _solve(parser: Parser) -> None:
     _problem(parser)
     parser.add_argument("--marginals", action="store_true", help="also each variable's law")
     parser.add_argument("--correlations", action="store_true", help="also each edge's mean product")
+    parser.add_argument("--save-network", metavar="FILE", help="neural: keep it, for --network")
+    _force(parser)
     _method(parser)
 
 
@@ -221,7 +228,7 @@ def _compare(parser: Parser) -> None:
         ("--repeats", values.count, "runs that each row averages (default: 3)"),
         ("--chains", values.count, "Metropolis-Hastings chains (default: chosen)"),
         ("--burn-in", values.count, "sweeps that each chain discards (default: chosen)"),
-        ("--thin", values.count, "sweeps between a chain's samples (default: 1)"),
+        ("--thin", values.count, "sweeps between a chain's samples (default: 4)"),
     ]:
         group.add_argument(name, type=read, help=meaning)
     _machine(parser)

@@ -11,11 +11,12 @@ from dfgpu import io
 from dfgpu.backend import Backend, format_bytes, get_backend
 from dfgpu.cli import display
 from dfgpu.cli.parser import METHOD_OPTIONS, given, refuse_unused
+from dfgpu.flow.particles import relative_weights
 from dfgpu.io.printing import text_table
 from dfgpu.methods import planner
 from dfgpu.methods.problem import Problem
 from dfgpu.methods.records import Plan
-from dfgpu.methods.sampler import bytes_per_row, require_room_for_rows
+from dfgpu.methods.sampler import Progress, Sampler, bytes_per_row, require_room_for_rows
 
 CLUSTER = ("workers", "devices", "scheduler")
 _STORE = (*CLUSTER, "statistics_only", "chunk_size")
@@ -48,6 +49,9 @@ class _Job:
 
     def plan(self) -> Plan:
         return planner.choose(self.problem, self.options.method, self.backend, self.settings)
+
+    def solve(self, progress: Progress) -> Sampler:
+        return planner.solve_planned(self.problem, self.plan(), self.backend, progress)
 
     def introduce(self, plan: Plan) -> dict[str, object]:
         options = self.options
@@ -83,8 +87,7 @@ def _in_memory(job: _Job) -> tuple[Any, Plan, dict[str, Any]]:
     options = job.options
     require_room_for_rows(job.problem, job.backend, options.n, on_device=False)
     with display.progress_bar() as progress:
-        chosen = job.plan()
-        sampler = planner.solve_planned(job.problem, chosen, job.backend, progress)
+        sampler = job.solve(progress)
         result = sampler.sample(
             options.n, seed=options.seed, weighted=bool(options.weighted), progress=progress
         )
@@ -98,7 +101,7 @@ def _in_memory(job: _Job) -> tuple[Any, Plan, dict[str, Any]]:
     if not options.n:
         energies = np.full((*energies.shape[:-1], 1), np.nan)
     elif result.log_weights is not None:
-        weights = np.exp(result.log_weights - result.log_weights.max(axis=-1, keepdims=True))
+        weights, _ = relative_weights(Backend(), result.log_weights)
     mean = np.average(energies, axis=-1, weights=weights)
     return result, sampler.plan, {"min_energy": energies.min(axis=-1), "mean_energy": mean}
 
@@ -157,9 +160,17 @@ def sample(options: Namespace) -> None:
 
 
 def solve(options: Namespace) -> None:
+    if options.save_network is not None:
+        if options.method != "neural":
+            options.parser.error("--save-network goes with --method neural")
+        io.check_writable(options.save_network, overwrite=options.force)
     job = _Job(options)
     with display.progress_bar() as progress:
-        sampler = planner.solve_planned(job.problem, job.plan(), job.backend, progress)
+        sampler = job.solve(progress)
+        if options.save_network is not None:
+            from dfgpu.io.networks import save_network
+
+            save_network(sampler, options.save_network, overwrite=options.force)
         offered = [n for n in ("mean_energy", "entropy", "specific_heat") if hasattr(sampler, n)]
         means = {name: getattr(sampler, name)() for name in offered}
         asked = [name for name in ("marginals", "correlations") if getattr(options, name)]
