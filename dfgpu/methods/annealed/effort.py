@@ -1,5 +1,6 @@
 """How long to anneal: start from what the trial run suggests, and go on until the checks pass."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from dfgpu.methods.records import Plan
 from dfgpu.methods.sampler import Progress, Sampler
 
 PARTICLES = FEWEST_POPULATIONS * POPULATION
-_GROWTH = 3
 # In units of `Layout.cost`, for one member: a run that is over in a moment; the longest run that
 # a CPU goes on to unasked; and the longest that it starts with.
 _BRIEF, _LONG, _LONGEST = 2.0**27, 2.0**36, 2.0**42
@@ -29,9 +29,9 @@ _BRIEF, _LONG, _LONGEST = 2.0**27, 2.0**36, 2.0**42
 class Route:
     target: Target
     sweeps: int | None
-    particles: int
+    particles: int | None
     check: bool
-    sweep_cost: float
+    cost: float
 
 
 def _patience(backend: Backend) -> float:
@@ -45,20 +45,27 @@ def _first_sweeps(length: float, sweep_cost: float) -> int:
     return SWEEPS_PER_STAGE * math.ceil(max(stages, 4 * length, 8))
 
 
+def first_guide(target: Target) -> Annealing:
+    """At the effort that `solve` starts from, for other methods to be held against."""
+    landscape = Landscape(target)
+    profile, cost = Profile.of(landscape), landscape.sweeps.cost * PARTICLES
+    return Annealing(landscape, profile.schedule(_first_sweeps(profile.length, cost)))
+
+
 def plan(
     problem: Problem,
     backend: Backend,
     *,
     sweeps: int | None = None,
-    particles: int = PARTICLES,
+    particles: int | None = None,
     check: bool = True,
 ) -> Plan:
-    """`sweeps` fixes the length of the anneal, and `particles` is the least number in a run."""
+    """`sweeps` and `particles` fix the length and the size of a run; what is not fixed may grow."""
     target = Target(problem, backend, "annealed")
     count, num_edges = target.num_spins, len(target.edges)
-    least = PARTICLES if check else 1
-    particles = whole_number("particles", particles, least=least, most=1 << 30)
-    particles = max(power_of_two(particles), PARTICLES)
+    fixed = particles is not None
+    asked = whole_number("particles", particles, least=1, most=1 << 24) if fixed else PARTICLES
+    particles = max(power_of_two(asked), PARTICLES)
     layout = Layout.of(backend, target.edges, target.fields.any(axis=0))
     cost = layout.cost * particles
     if sweeps is None:
@@ -79,22 +86,70 @@ def plan(
     backend.require(memory, job, "use fewer particles or a smaller batch")
     work = 10.0 * expected * cost * target.members
     details = {"sweeps": expected, "particles": particles}
-    route = Route(target, sweeps, particles, check, cost)
+    route = Route(target, sweeps, particles if fixed else None, check, layout.cost)
     return Plan("annealed", False, memory, work, backend.name, details, route=route)
 
 
-def _attempts(route: Route) -> Iterator[Attempt]:
-    landscape = Landscape(route.target)
-    profile, cost = Profile.of(landscape), route.sweep_cost
-    sweeps = route.sweeps or _first_sweeps(profile.length, cost)
-    most = route.sweeps or max(_GROWTH * sweeps, _LONG * _patience(landscape.backend) / cost)
-    while sweeps <= most:
-        guide = Annealing(landscape, profile.schedule(sweeps))
-        # An anneal that is too short to be right gives another answer at another speed.
-        witness = Annealing(landscape, profile.schedule(max(sweeps // 2, 1)))
-        details = {"sweeps": guide.schedule.sweeps, "stages": guide.steps}
-        yield Attempt(guide, details, route.particles, witness=lambda w=witness: w, thinning=1)
-        sweeps *= _GROWTH
+class _Ladder:
+    """Attempts of rising effort, along one of two paths.
+
+    An anneal that is too short gives another answer at half the length, which is the witness.
+    Fields can hold a part of the model one way until it has frozen, at any length, though the
+    couplings prefer the other way in the end. The path that brings the fields in late is the rival.
+    """
+
+    def __init__(self, route: Route) -> None:
+        self._route, self._profiles = route, dict[bool, Profile]()
+        self._two_paths = bool(route.target.fields.any() and route.target.couplings.any())
+        self._late = self._rival_asked = False
+
+    @functools.cached_property
+    def _landscape(self) -> Landscape:
+        return Landscape(self._route.target)
+
+    def _profile(self, late: bool) -> Profile:
+        if late not in self._profiles:
+            self._profiles[late] = Profile.of(self._landscape, fields_late=late)
+        return self._profiles[late]
+
+    def _attempt(self, sweeps: int, particles: int) -> Attempt:
+        def guide(late: bool, sweeps: int) -> Annealing:
+            schedule = self._profile(late).schedule(max(sweeps, 1))
+            return Annealing(self._landscape, schedule, particles // FEWEST_POPULATIONS)
+
+        def rival() -> Annealing:
+            self._rival_asked = True
+            return guide(not self._late, sweeps // 2)
+
+        own, self._rival_asked = guide(self._late, sweeps), False
+        details = {"sweeps": own.schedule.sweeps, "particles": particles, "stages": own.steps}
+        return Attempt(
+            own,
+            details | ({"path": "fields late"} if self._late else {}),
+            particles,
+            witness=functools.partial(guide, self._late, sweeps // 2),
+            thinning=1,
+            rival=rival if self._two_paths else None,
+        )
+
+    def __iter__(self) -> Iterator[Attempt]:
+        route, particles = self._route, self._route.particles or PARTICLES
+        sweeps = route.sweeps or _first_sweeps(self._profile(False).length, route.cost * particles)
+        patience = _LONG * _patience(route.target.backend) / route.cost
+        most = max(4 * sweeps * particles, patience)
+        untried = self._two_paths
+        while sweeps * particles <= most:
+            yield self._attempt(sweeps, particles)
+            # The other path gets one turn, and takes over if it alone stood in this one's way.
+            if (beaten := self._rival_asked) or untried:
+                self._late, untried = not self._late, False
+                yield self._attempt(sweeps, particles)
+                self._late ^= not beaten
+            if route.sweeps and route.particles:
+                return
+            # Slow barriers want more sweeps; a mode that is rare when it freezes, more particles.
+            sweeps = route.sweeps or sweeps * (4 if route.particles else 2)
+            particles = route.particles or particles * (4 if route.sweeps else 2)
 
 
 def solve(problem: Problem, plan: Plan, backend: Backend, progress: Progress) -> Sampler:
@@ -103,5 +158,4 @@ def solve(problem: Problem, plan: Plan, backend: Backend, progress: Progress) ->
         "to search for low energies with no claim to the law, pass check=False"
     )
     route = plan.route
-    attempts = _attempts(route)
-    return settle(route.target, plan, attempts, progress, way_out=way_out, check=route.check)
+    return settle(route.target, plan, _Ladder(route), progress, way_out=way_out, check=route.check)

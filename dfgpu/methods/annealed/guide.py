@@ -63,11 +63,12 @@ class Annealing(Guide):
     just before the sweeps that part the copies again.
     """
 
-    population = POPULATION
     together = True
 
-    def __init__(self, landscape: Landscape, schedule: Schedule) -> None:
-        self.landscape, self.schedule = landscape, schedule
+    def __init__(
+        self, landscape: Landscape, schedule: Schedule, population: int = POPULATION
+    ) -> None:
+        self.landscape, self.schedule, self.population = landscape, schedule, population
         self.backend, self.chains = landscape.backend, landscape.sweeps.chains
         self.steps = schedule.scales.shape[1]
         self.sweeps = schedule.sweeps * landscape.sweeps.cost / landscape.sweeps.count
@@ -97,7 +98,7 @@ class Annealing(Guide):
         landscape, scales = self.landscape, self._scales[members, t, :]
         count = landscape.sweeps.count
         counter = count + t * (len(self._rules) * count + 1)
-        shared = Streams(self.backend, streams.keys[::POPULATION])
+        shared = Streams(self.backend, streams.keys[::WORD])
         spins = landscape.sweeps.run(
             state[0], members, scales, float(self._most[t]), self._rules, shared, counter + 1
         )

@@ -6,6 +6,7 @@ evenly spaced in the length L, the integral of sigma sqrt(tau) dt; K stages then
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from dfgpu.methods.annealed.guide import POPULATION, Annealing, Landscape, Sched
 from dfgpu.methods.corrected import Target
 
 SWEEPS_PER_STAGE = 4
-_TRIAL_STAGES, _TRIAL_POPULATIONS = 48, 4
+_TRIAL_STAGES_PER_LOG, _MOST_TRIAL_STAGES, _TRIAL_POPULATIONS = 6, 64, 4
 # Frozen spins remember for ever, but more stages would not free them.
 _LONGEST_MEMORY = 9.0
 # The share of the stages that is spread evenly over log t, for what the trial run did not see.
@@ -23,11 +24,12 @@ _BLIND_SHARE = 0.1
 
 
 class _Trial(Annealing):
-    """Notes the variance of H within populations, and its mean squared change, at each stage."""
+    """Notes the variance of dH / d log t within populations, and its mean squared change."""
 
-    def __init__(self, landscape: Landscape, schedule: Schedule) -> None:
-        super().__init__(landscape, schedule)
-        self.notes = self.backend.empty((len(schedule.scales), self.steps, 2))
+    def __init__(self, landscape: Landscape, times: np.ndarray, powers: np.ndarray) -> None:
+        super().__init__(landscape, Schedule(times[..., None] ** powers, SWEEPS_PER_STAGE))
+        self._powers = self.backend.asarray(powers)
+        self.notes = self.backend.empty((len(times), self.steps, 2))
 
     def resample_below(self, t: int) -> float:
         return 1.0
@@ -37,9 +39,8 @@ class _Trial(Annealing):
     ) -> tuple[tuple[Array, ...], Array]:
         xp = self.backend.xp
         after, gain = super().step(t, members, state, streams)
-        old, new = (
-            xp.sum(terms, axis=1) * self._scales[members, t, :1] for _, terms in (state, after)
-        )
+        slopes = (self._scales[members, t, :] * self._powers)[:, None, :]
+        old, new = ((slopes @ terms)[:, 0, :] for _, terms in (state, after))
         grouped = xp.reshape(new, (new.shape[0], -1, POPULATION))
         self.notes[members, t, 0] = xp.mean(xp.var(grouped, axis=2), axis=1)
         self.notes[members, t, 1] = xp.mean((new - old) ** 2, axis=1)
@@ -59,20 +60,25 @@ def rough_length(target: Target) -> float:
 
 @dataclass(frozen=True)
 class Profile:
-    """For each member, the length from t = 0 to each of `times`."""
+    """For each member, the length from t = 0 to each of `times`.
+
+    On the way the couplings and the fields are multiplied by these two `powers` of t.
+    """
 
     times: np.ndarray
     lengths: np.ndarray
+    powers: np.ndarray
 
     @classmethod
-    def of(cls, landscape: Landscape) -> "Profile":
-        target, backend = landscape.target, landscape.backend
+    def of(cls, landscape: Landscape, *, fields_late: bool = False) -> Self:
+        target, backend, count = landscape.target, landscape.backend, landscape.target.num_spins
         hot = np.maximum(_hot_spread(target), 1e-3)
-        # Until the strongest coefficient is felt, the spread stays that of the uniform law.
-        strongest = np.abs(np.hstack([target.fields, target.couplings])).sum(axis=1)
-        typical = np.maximum(hot / np.sqrt(target.num_spins), strongest / target.num_spins)
-        times = np.geomspace(0.1 / np.maximum(typical, 1), 1, _TRIAL_STAGES, axis=1)
-        trial = _Trial(landscape, Schedule(np.stack([times, times], axis=2), SWEEPS_PER_STAGE))
+        # Until a typical spin feels its neighbours, the spread stays that of the uniform law.
+        total = np.abs(target.fields).sum(axis=1) + np.abs(target.couplings).sum(axis=1)
+        first = 0.1 / np.maximum(np.maximum(hot * np.sqrt(count), total) / count, 1)
+        stages = min(round(-_TRIAL_STAGES_PER_LOG * np.log(first.min())), _MOST_TRIAL_STAGES)
+        times, powers = np.geomspace(first, 1, stages, axis=1), np.array([1.0, 1.0 + fields_late])
+        trial = _Trial(landscape, times, powers)
         together = trial.chains // (_TRIAL_POPULATIONS * POPULATION)
         key, populations = derive_key(0, "trial"), range(_TRIAL_POPULATIONS)
         with backend.working():
@@ -84,7 +90,7 @@ class Profile:
         steps += (_BLIND_SHARE * steps.sum(axis=1, keepdims=True) + 1e-3) / steps.shape[1]
         start = np.zeros((target.members, 1))
         lengths = np.cumsum(np.hstack([start, hot[:, None] * times[:, :1], steps]), axis=1)
-        return cls(np.hstack([start, times]), lengths)
+        return cls(np.hstack([start, times]), lengths, powers)
 
     @property
     def length(self) -> float:
@@ -101,4 +107,4 @@ class Profile:
         times = np.array([np.interp(marks * length[-1], length, t) for length, t in pairs])
         # Between two looks at the weights, their variance grows by about 0.1.
         stride = min(int(0.1 * (stages / self.length) ** 2), stages // 32)
-        return Schedule(np.stack([times, times], axis=2), each, max(stride, 1))
+        return Schedule(times[..., None] ** self.powers, each, max(stride, 1))

@@ -2,7 +2,8 @@
 
 Even weights do not prove that no mode was lost, since a mode that is never proposed is never
 weighed. So a guide is also held against the mirror images of its own particles, and against a
-witness: a second guide that was made differently.
+witness: a second guide that was made differently. A rival is a guide that need not be right; it
+counts only if it finds weight that the first one lacks.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 
 from dfgpu.backend import Array, Backend, Streams, derive_key
 from dfgpu.errors import DfgpuError
+from dfgpu.flow.arithmetic import safe_log
 from dfgpu.flow.estimates import Estimate
 from dfgpu.flow.particles import Guide, Proposal
 from dfgpu.methods.corrected.runs import Runner, power_of_two
@@ -23,8 +25,11 @@ from dfgpu.methods.records import Plan
 from dfgpu.methods.sampler import Progress
 
 FEWEST_POPULATIONS = 32
-# Fewer effective populations, or independent particles, than these give no sound error bar.
-_SOUND_POPULATIONS, _SOUND_WORTH = 16, 64
+# Fewer effective populations than this give no sound error bar. The weights of single particles
+# have heavier tails than the means of populations, so more of those are needed.
+_SOUND_POPULATIONS, _SOUND_PARTICLES = 16, 64
+# No unbiased estimate exceeds e^c times the truth more often than e^-c.
+_MOST_EXCESS = 9.0
 _SIGMAS = 4.0
 
 
@@ -35,7 +40,7 @@ class Attempt:
     `details` go into the sampler's plan. The check runs `particles` particles, whose ESS must be
     `least_ess`. `witness` makes the second guide, which needs half that ESS. `doubt` is a further
     test, which returns what is wrong or None. `thinning` is particles a row, a power of two; by
-    default it keeps the rows worth about half their number or more.
+    default it keeps the rows worth about half their number or more. `rival` is asked last.
     """
 
     guide: Guide
@@ -45,6 +50,7 @@ class Attempt:
     witness: Callable[[], Guide] | None = None
     doubt: Callable[[Estimate], str | None] | None = None
     thinning: int | None = None
+    rival: Callable[[], Guide] | None = None
 
 
 class Survey(NamedTuple):
@@ -101,7 +107,7 @@ def fault_in(seen: Survey, least_ess: float) -> str | None:
             lambda m: f"its ESS is {found.ess[m]:.3g}, below {least_ess:.3g}",
         )
         or first_fault(
-            worth < _SOUND_WORTH,
+            worth < (_SOUND_PARTICLES if found.particles == found.populations else 0),
             lambda m: f"{found.particles:,} particles are worth only {worth[m]:.3g}",
         )
         or first_fault(
@@ -131,6 +137,24 @@ def disagreement(one: Survey, other: Survey) -> str | None:
     ) or first_fault(
         gap > _sigmas(one.spins.size) * noise,
         lambda m: f"two independent runs differ by {gap[m]:.2g} in the mean of a spin",
+    )
+
+
+def _log_mass(seen: Survey, side: int) -> np.ndarray:
+    """A bound on ln Z, and on the log weight of each value of each spin; `side` 1 is above."""
+    found, sigmas = seen.estimate, side * _sigmas(2 * seen.spins.size)
+    shares = (1 + np.clip(np.hstack([seen.spins, -seen.spins]), -1, 1)) / 2
+    # The square root of a count has a standard deviation of 1/2.
+    roots = np.maximum(np.sqrt(shares) + sigmas / 2 / np.sqrt(found.worth[:, None]), 0)
+    logs = np.pad(2 * safe_log(np, np.minimum(roots, 1)), ((0, 0), (1, 0)))
+    margin = np.minimum(_sigmas(len(logs)) * found.log_z_error, _MOST_EXCESS)
+    return np.asarray(logs + (found.log_z + side * margin)[:, None])
+
+
+def outweighed(seen: Survey, rival: Survey) -> str | None:
+    return first_fault(
+        (_log_mass(rival, -1) > _log_mass(seen, 1)).any(axis=1),
+        lambda m: "a run by another route finds weight in states that it misses",
     )
 
 
@@ -170,6 +194,11 @@ def settle(
             key = derive_key(0, "witness", number)
             second = survey(target, attempt.witness(), attempt.particles, key, progress)
             fault = fault_in(second, attempt.least_ess / 2) or disagreement(seen, second)
+        if check and not fault and attempt.rival:
+            key = derive_key(0, "rival", number)
+            fault = outweighed(
+                seen, survey(target, attempt.rival(), attempt.particles, key, progress)
+            )
         if not (check and fault):
             reason = plan.reason if check else f"{plan.reason}; not cross-checked"
             settled = replace(plan, details=plan.details | tried, reason=reason)

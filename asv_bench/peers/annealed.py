@@ -1,0 +1,131 @@
+"""Population annealing: the rate of spin updates, true error bars, and published optima."""
+
+import functools
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+import dfgpu
+from asv_bench.peers import Sides, register
+from asv_bench.peers.coverage import coverage
+
+CHAINS = 2048
+
+
+def thrml_sweeps(model, sweeps):
+    """Block Gibbs over a greedy colouring at beta = 1, compiled beforehand."""
+    import jax
+    import networkx as nx
+    import thrml
+    from thrml.models import IsingEBM, IsingSamplingProgram
+
+    nodes = [thrml.SpinNode() for _ in model.variables]
+    edges = [(nodes[i], nodes[j]) for i, j in model.edges.tolist()]
+    arrays = map(jax.numpy.asarray, (model.linear, model.couplings, 1.0))
+    graph = nx.Graph(model.edges.tolist())
+    colours = nx.bipartite.color(graph) if nx.is_bipartite(graph) else nx.greedy_color(graph)
+    blocks = [
+        thrml.Block([nodes[site] for site in sorted(colours) if colours[site] == colour])
+        for colour in set(colours.values())
+    ]
+    program = IsingSamplingProgram(IsingEBM(nodes, edges, *arrays), blocks, [])
+    schedule = thrml.SamplingSchedule(n_warmup=sweeps, n_samples=1, steps_per_sample=1)
+    keys = jax.random.split(jax.random.key(0), CHAINS)
+    rng = np.random.default_rng(0)
+    start = [jax.numpy.asarray(rng.random((CHAINS, len(block))) < 0.5) for block in blocks]
+
+    def one(key, state):
+        return thrml.sample_states(key, program, schedule, state, [], [thrml.Block(nodes)])
+
+    compiled = jax.jit(jax.vmap(one)).lower(keys, start).compile()
+    return lambda: jax.block_until_ready(compiled(keys, start))
+
+
+def dwave_sweeps(model, sweeps):
+    import dimod
+    from dwave.samplers import SimulatedAnnealingSampler
+
+    quadratic = (*model.edges.T, -model.couplings)
+    bqm = dimod.BQM.from_numpy_vectors(-model.linear, quadratic, 0, "SPIN")
+    betas = np.arange(1, sweeps + 1) / sweeps
+    return lambda: SimulatedAnnealingSampler().sample(
+        bqm, num_reads=CHAINS, beta_schedule_type="custom", beta_schedule=betas, seed=1
+    )
+
+
+def update_rate(make, sweeps, backend):
+    """The same sweeps of as many chains. Ours also weigh, resample and return corrected rows."""
+    model = make()
+    sampler = dfgpu.solve(model, method="annealed", sweeps=sweeps, check=False, backend=backend)
+    assert (sampler.block, sampler.plan.details["sweeps"]) == (CHAINS, sweeps)
+    peers = {"THRML": thrml_sweeps(model, sweeps), "dwave-samplers": dwave_sweeps(model, sweeps)}
+    return Sides(lambda: sampler.sample(CHAINS), peers)
+
+
+for name, make, sweeps in [
+    ("32x32 +-J", functools.partial(dfgpu.lattice, (32, 32), couplings="pm"), 128),
+    ("dense N=200", functools.partial(dfgpu.sherrington_kirkpatrick, 200), 128),
+    (
+        "9x10x11 torus in fields",
+        functools.partial(
+            dfgpu.lattice, (9, 10, 11), periodic=True, couplings="gaussian", fields="uniform"
+        ),
+        64,
+    ),
+]:
+    job = functools.partial(update_rate, make, sweeps)
+    register(f"annealed updates {name}", target=2, slow=True)(job)
+
+
+def error_bars(make, beta, backend):
+    model = make()
+    exact = dfgpu.solve(model, beta=beta, method="growth", backend=backend).log_z
+    return coverage(dfgpu.solve(model, beta=beta, method="annealed", backend=backend), exact)
+
+
+for name, make, beta in [
+    ("dense N=24 glass", functools.partial(dfgpu.sherrington_kirkpatrick, 24), 2.0),
+    ("8x8 glass", functools.partial(dfgpu.lattice, (8, 8), couplings="gaussian"), 2.0),
+    ("8x8 random fields", functools.partial(dfgpu.lattice, (8, 8), fields=(-0.2, 0.2)), 1.0),
+]:
+    job = functools.partial(error_bars, make, beta)
+    register(f"annealed error bars {name}", slow=True)(job)
+
+
+@register("annealed complete graph N=200")
+def complete_graph(backend):
+    from tests.oracles.complete_graph import complete_graph_log_z
+
+    model, lines = dfgpu.sherrington_kirkpatrick(200, couplings=200**-0.5), []
+    for beta in (0.5, 1.0, 2.0):
+        start = time.perf_counter()
+        result = dfgpu.sample(model, 1000, beta=beta, method="annealed", backend=backend)
+        lines.append(
+            f"beta {beta}: {result.log_z:.4f} +- {result.log_z_error:.4f}, exactly "
+            f"{complete_graph_log_z(200, beta / 200):.4f}, in {time.perf_counter() - start:.1f} s"
+        )
+    return "; ".join(lines)
+
+
+def lowest_energy(file, convention, published, options, backend):
+    if "DFGPU_INSTANCES" not in os.environ:
+        return "skipped; set DFGPU_INSTANCES to a folder with the public maxcut/ and qubo/ files"
+    model = dfgpu.load(Path(os.environ["DFGPU_INSTANCES"], file), convention=convention)
+    start = time.perf_counter()
+    result = dfgpu.sample(model, CHAINS, method="annealed", backend=backend, **options)
+    return (
+        f"lowest energy {float(result.energies.min()):,.0f}, published {published:,}; "
+        f"ln Z {result.log_z:.3f} +- {result.log_z_error:.3f}; {time.perf_counter() - start:.1f} s"
+    )
+
+
+for file, convention, published, options in [
+    ("maxcut/g05_60.0", "maxcut", -536, {"beta": 5}),
+    ("qubo/bqp50-1.sparse", "biqmac", -2098, {"beta": 1}),
+    ("maxcut/t3g5_5555", "maxcut", -10933215, {"beta": 1e-4}),
+    ("maxcut/G1.txt", "maxcut", -11624, {"beta": 3, "sweeps": 400, "check": False}),
+]:
+    job = functools.partial(lowest_energy, file, convention, published, options)
+    register(f"annealed optimum {Path(file).stem}", slow="G1" in file or "t3g" in file)(job)

@@ -1,0 +1,159 @@
+"""The particle loop under the growth prior, with a desirability that the caller supplies."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dfgpu.backend import Array, Backend, Streams, get_backend
+from dfgpu.errors import DfgpuError, whole_number
+from dfgpu.flow.batching import batch_length
+from dfgpu.flow.draw import draw_bit
+from dfgpu.flow.particles import Guide
+from dfgpu.methods.annealed.effort import first_guide
+from dfgpu.methods.corrected import Attempt, Target, settle
+from dfgpu.methods.corrected.check import FEWEST_POPULATIONS
+from dfgpu.methods.corrected.runs import power_of_two
+from dfgpu.methods.problem import FREE, Problem
+from dfgpu.methods.records import Plan
+from dfgpu.methods.sampler import Progress, Sampler, quiet
+
+LogDesirability: TypeAlias = Callable[[int, Array], Array]
+
+_PARTICLES = (1 << 11, 1 << 13, 1 << 15, 1 << 17)
+
+
+class _Growth(Guide):
+    """A state is the values so far, and two rows: their log weight, and their log z.
+
+    Both values of the next variable are scored, and one is drawn by weight times desirability.
+    """
+
+    def __init__(self, target: Target, functions: Sequence[LogDesirability], population: int):
+        self.backend, self.population, self.steps = target.backend, population, target.num_spins
+        self.chains = max(self.backend.piece // 32, 64)
+        self.sweeps = max(self.steps / 8, 1)
+        self._problem, self._functions = target.problem, functions
+        self._models = target.problem.quadratic("dfgpu.guided")
+        # Each edge counts when its later end is assigned.
+        by_head = np.argsort(target.edges[:, 1], kind="stable")
+        self._starts = np.searchsorted(target.edges[by_head, 1], range(self.steps + 1)).tolist()
+        self._tails = self.backend.asarray(target.edges[by_head, 0])
+        self._couplings = self.backend.asarray(
+            np.array([m.couplings[by_head] for m in self._models])
+        )
+
+    def start(self, members: slice, streams: Streams) -> tuple[tuple[Array, ...], Array]:
+        backend, count = self.backend, streams.keys.shape[0]
+        values, scores = (
+            backend.empty((1, 0, count), backend.xp.int8),
+            backend.full((1, 2, count), 0),
+        )
+        return (values, scores), backend.full((1, count), 0)
+
+    def _log_z(self, member: int, values: Array) -> Array:
+        """Of each of the two ways to go on from `values` (t, particles), as (2, particles)."""
+        backend, (known, count) = self.backend, values.shape
+        xp, model = backend.xp, self._problem.model
+        if known + 1 == self.steps:
+            return backend.full((2, count), 0)
+        ends = [backend.full((1, count), model.values(digit), xp.int8) for digit in (0, 1)]
+        rows = xp.concat([xp.concat([values, end]) for end in ends], axis=1).T
+        logs = backend.asarray(self._functions[member % len(self._functions)](known + 1, rows))
+        if logs.shape != (2 * count,):
+            raise DfgpuError(
+                f"log_desirability({known + 1}, states) must return one number for each of the "
+                f"{2 * count} rows of states, not an array of shape {logs.shape}"
+            )
+        return xp.reshape(xp.astype(logs, xp.float64), (2, count))
+
+    def step(
+        self, t: int, members: slice, state: tuple[Array, ...], streams: Streams
+    ) -> tuple[tuple[Array, ...], Array]:
+        xp, problem, member = self.backend.xp, self._problem, members.start
+        values, scores = (part[0, ...] for part in state)
+        which, edges = member % len(self._models), slice(self._starts[t], self._starts[t + 1])
+        model, beta = self._models[which], float(problem.betas[member % len(problem.betas)])
+        earlier = xp.astype(xp.take(values, self._tails[edges], axis=0), xp.float64)
+        pull = self._couplings[which, edges] @ earlier + float(model.linear[t])
+        factors = self.backend.asarray(-beta * model.sign * model.values(np.arange(2.0))[:, None])
+        weights, log_z = scores[0, :] + factors * pull, self._log_z(member, values)
+        # Whatever is not finite turns to NaN here, and stays until `digits` refuses it.
+        with np.errstate(invalid="ignore"):
+            weights += 0 * (log_z[0, :] + log_z[1, :])
+            both = weights + log_z
+            log_chances = both - xp.logaddexp(both[0, :], both[1, :])
+        given = int(problem.clamps[member % len(problem.clamps), t])
+        if given == FREE:
+            chances = xp.exp(log_chances)
+            upper = draw_bit(chances[0, :], chances[1, :], streams.uniform(t))
+        else:
+            upper = self.backend.full(pull.shape, given, xp.bool)
+            log_chances = xp.full_like(log_chances, -math.log(2))
+        weight, desirability, log_chance = (
+            xp.where(upper, pair[1, :], pair[0, :]) for pair in (weights, log_z, log_chances)
+        )
+        gain = -scores[0, :] - scores[1, :] - log_chance
+        if t + 1 < self.steps:
+            gain += weight + desirability
+        grown = xp.concat([values, model.values(xp.astype(upper, xp.int8))[None, :]])
+        return (grown[None, ...], xp.stack([weight, desirability])[None, ...]), gain[None, :]
+
+    def digits(self, state: tuple[Array, ...]) -> Array:
+        xp = self.backend.xp
+        if bool(xp.any(xp.isnan(state[1]))):
+            raise DfgpuError(
+                "log_desirability returned NaN or an infinity; every state of an Ising or QUBO "
+                "model has some weight, so return a finite number for each"
+            )
+        return xp.astype(state[0] > self._problem.model.lowest, xp.int8)
+
+
+def guided(
+    model: Any,
+    log_desirability: LogDesirability | Sequence[LogDesirability],
+    *,
+    beta: Any = 1.0,
+    evidence: Any = None,
+    particles: int | None = None,
+    check: bool = True,
+    backend: str | Backend = "auto",
+    memory: float | str | None = None,
+    progress: Progress = quiet,
+) -> Sampler:
+    """A sampler that assigns the variables in turn, guided by your guess at log z_t.
+
+    `log_desirability(t, states)` gets the values of the first t variables, an (n, t) array on the
+    backend, and returns n numbers: the log of the sum, over the other variables, of exp(-beta E)
+    for the terms of E that involve them. It may be off by a constant for each t, and may be called
+    from several threads. A poor guess costs particles, not accuracy. A batch takes a list of them.
+
+    >>> import dfgpu, numpy as np
+    >>> sampler = dfgpu.guided(dfgpu.chain(6), lambda t, states: np.zeros(len(states)))
+    >>> round(sampler.log_z, 6)
+    6.327787
+    """
+    problem, device = Problem.of(model, beta, evidence), get_backend(backend, memory=memory)
+    functions = (
+        list(log_desirability) if isinstance(log_desirability, Sequence) else [log_desirability]
+    )
+    if not all(map(callable, functions)):
+        raise DfgpuError("log_desirability must be a function (t, states), or a list of them")
+    if batch_length(log_desirability=len(functions), model=problem.members) != problem.members:
+        raise DfgpuError("a list of functions needs as long a list of models, betas or evidence")
+    target, ladder = Target(problem, device, "guided"), list(_PARTICLES)
+    if particles is not None:
+        asked = whole_number("particles", particles, least=1, most=1 << 24)
+        ladder = [max(power_of_two(asked), _PARTICLES[0])]
+
+    def attempts() -> Iterator[Attempt]:
+        for count in ladder:
+            guide = _Growth(target, functions, count // FEWEST_POPULATIONS)
+            details = {"particles": count}
+            yield Attempt(guide, details, count, thinning=1, rival=lambda: first_guide(target))
+
+    count = target.num_spins
+    plan = Plan("guided", False, 8 * ladder[0] * count, 2.0 * ladder[0] * count**2, device.name, {})
+    way_out = "improve log_desirability, pass more particles=, or use method 'annealed'"
+    return settle(target, plan, attempts(), progress, way_out=way_out, check=check)
