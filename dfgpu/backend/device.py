@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -40,7 +40,8 @@ class Backend:
 
     name: str = "numpy"
     xp: Namespace = np
-    device: Any = "cpu"
+    # Caches are keyed by backend, and a CuPy device can be compared but not hashed.
+    device: Any = field(default="cpu", hash=False)
     threads: int = 1
     piece: int = 1 << 16
     memory: int | None = None

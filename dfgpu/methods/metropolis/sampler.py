@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dfgpu.backend import Array, Backend
+from dfgpu.backend import MAX_ELEMENTS, Array, Backend
+from dfgpu.errors import TooLargeError
 from dfgpu.flow.arithmetic import Linear
 from dfgpu.flow.decision import Flow
 from dfgpu.flow.recursions import table_schedule
@@ -32,7 +33,10 @@ def plan(
     runs = prior.block_runs(0, prior.steps)
     chosen, memory = table_schedule(prior, [0] * (len(runs) + 1), problem.members, Linear(backend))
     job = f"the Metropolis prior on {prior.num_sites} spins with {prior.steps:,} steps"
-    backend.require(memory, job, "use method 'auto', fewer steps or a smaller batch")
+    way_out = "use method 'auto', fewer steps or a smaller batch"
+    backend.require(memory, job, way_out)
+    if problem.members * prior.num_states(0) > MAX_ELEMENTS:
+        raise TooLargeError(f"{job} needs an array of over 2^31 entries; {way_out}")
     choices = sum(1 << len(sites) if scan == "sweep" else len(sites) + 1 for sites in runs)
     passes = 2 if len(chosen.starts) == 1 else 3
     work = 2.0 * passes * choices * problem.members * prior.num_states(0)
