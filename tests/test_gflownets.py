@@ -151,7 +151,7 @@ EVEN = FORK.policy(np.zeros((3, 3)))
         (lambda: Dag(nx.path_graph(3)), "undirected"),
         (lambda: gflownet(FORK, [0, np.nan, 0]), r"log_reward\[1\] is nan"),
         (lambda: gflownet(FORK, [0, 0, 0], ([0, 0, 0], [0, 0, 0])), "at state 0 sum to 3"),
-        (lambda: gflownet(FORK, [0, 0, 0], ([0.0, 0.0, np.nan], [0] * 3)), "from state 1.* nan"),
+        (lambda: gflownet(FORK, [0, 0, 0], (np.r_[0, 0, np.nan], [0] * 3)), "from state 1.* nan"),
         (
             lambda: gflownet(FORK, [0, 0, 0], FORK.policy(np.zeros((3, 3)), can_stop=False)),
             "never stops at state 0",

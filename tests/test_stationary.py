@@ -66,6 +66,18 @@ def test_the_wide_well_beats_the_deep_one(depth):
     assert 250 <= control.cost_to_go.argmin() < 290
 
 
+@pytest.mark.parametrize("height", [0.3, 1, 2, 5, 5000])
+def test_wells_that_tie_or_nearly_tie_are_solved(height):
+    kernel, x = lazy_walk(41), np.linspace(-1.5, 1.5, 41)
+    wells = height * (x**2 - 1) ** 2
+    even = average_cost(kernel, wells)
+    assert_allclose(even.cost_to_go, even.cost_to_go[::-1], atol=0.05)
+    for tilt in (1e-14, 1e-12, 1e-9):
+        tilted = average_cost(kernel, wells + tilt * x)
+        assert tilted.average_cost == pytest.approx(even.average_cost, abs=2 * tilt + 1e-10)
+    assert tilted.cost_to_go.argmin() < 20
+
+
 @pytest.mark.parametrize("scale", [1e-3, 30])
 def test_a_shallow_random_graph_is_solved_by_iteration(backend, scale):
     rng, states = np.random.default_rng(0), 2500

@@ -10,14 +10,14 @@ from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.flow.anderson import Anderson
 from dfgpu.flow.arithmetic import logsumexp
 from dfgpu.flow.batching import batch_length
-from dfgpu.flow.costs import StateCosts
-from dfgpu.flow.decision import (
+from dfgpu.flow.checks import (
     NEGLIGIBLE_LOG_MASS,
-    Flow,
     checked_log_weights,
     checked_problem,
     require_flow,
 )
+from dfgpu.flow.costs import StateCosts
+from dfgpu.flow.decision import Flow
 from dfgpu.flow.ends import EndToEnd
 from dfgpu.flow.kernels import state_name
 from dfgpu.flow.prior import Prior

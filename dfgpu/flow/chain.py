@@ -11,6 +11,7 @@ from dfgpu.backend import Array, Backend, derive_key, get_backend
 from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.flow.arithmetic import Arithmetic, Linear, safe_log
 from dfgpu.flow.batching import batch_length
+from dfgpu.flow.checks import require_paths
 from dfgpu.flow.dense import DenseStep
 from dfgpu.flow.kernels import (
     Labels,
@@ -20,7 +21,7 @@ from dfgpu.flow.kernels import (
     sources_of,
     start_law,
 )
-from dfgpu.flow.paths import in_legs, require_paths, run_legs, sized_mover, starting_from
+from dfgpu.flow.paths import in_legs, run_legs, sized_mover, starting_from
 from dfgpu.flow.prior import Edges, SizedMover, Stage, path_log_probs
 from dfgpu.flow.sparse import SparseStep
 from dfgpu.models.inputs import is_sparse
@@ -146,7 +147,7 @@ class MarkovChain:
         members, stages = self.batch or 1, self.stages(0, self.steps, Linear(backend))
         # One mover serves every step of a chain that does not change with time.
         chains = members * len(rows) * (self.steps if len(self._kernels) == 1 else 1)
-        mover: Callable[[Stage, int], SizedMover] = functools.lru_cache(maxsize=1)(
+        mover: Callable[..., SizedMover] = functools.lru_cache(maxsize=1)(
             lambda stage, count: sized_mover(stage, backend.full((1, count), 1.0), chains)
         )
         legs = in_legs(mover(stage, self.num_states(t + 1)) for t, stage in enumerate(stages))

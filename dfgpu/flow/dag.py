@@ -179,19 +179,14 @@ class Dag:
     def checked_logs(self, name: str, given: Any, *, by_edge: bool) -> np.ndarray:
         """A log, or -inf, for each edge or for each state."""
         count, each = (self.num_edges, "edge") if by_edge else (self.num_states, "state")
-        try:
-            logs = real_array(name, given, allow=-np.inf)
-        except DfgpuError as error:
-            raw = np.asarray(given, dtype=object)
-            if raw.shape != (count,) or not all(isinstance(x, float | np.floating) for x in raw):
-                raise
-            place = np.argmin(raw.astype(float) < np.inf)
-            where = (
-                f"on an edge from {self.name(self.sources[place])}"
-                if by_edge
-                else f"at {self.name(place)}"
+        floats = isinstance(given, np.ndarray) and given.dtype.kind == "f"
+        if by_edge and floats and given.shape == (count,) and not np.all(given < np.inf):
+            edge = np.argmin(given < np.inf)
+            raise DfgpuError(
+                f"{name} from {self.name(self.sources[edge])} to {self.name(self.targets[edge])} "
+                f"is {given[edge]}; it must be a finite number or -inf"
             )
-            raise DfgpuError(f"{where}, {error}") from None
+        logs = real_array(name, given, allow=-np.inf)
         if logs.shape != (count,):
             raise DfgpuError(f"{name} has shape {logs.shape}; give ({count},), one for each {each}")
         return logs

@@ -11,47 +11,19 @@ from dfgpu.backend import Array, Backend, derive_key, get_backend
 from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.flow.arithmetic import Linear, Log, logsumexp
 from dfgpu.flow.batching import batch_length
+from dfgpu.flow.checks import (
+    NEGLIGIBLE_LOG_MASS,
+    checked_problem,
+    require_array,
+    require_flow,
+    require_paths,
+)
 from dfgpu.flow.costs import StateCosts
 from dfgpu.flow.green import forward_green, reverse_green
 from dfgpu.flow.kernels import normalised_rows, state_name
-from dfgpu.flow.paths import require_array, require_paths, run_chains
+from dfgpu.flow.paths import run_chains
 from dfgpu.flow.prior import Prior, checked_states, score_paths
-from dfgpu.flow.recursions import Recursions, table_schedule
-from dfgpu.models.inputs import real_array
-
-# Target mass below this is far under the rounding of the rest.
-NEGLIGIBLE_LOG_MASS = math.log(1e-20)
-
-
-def checked_log_weights(name: str, given: Any, states: int) -> np.ndarray:
-    """(states,) or (batch, states), with some weight in each."""
-    logs = real_array(name, given, allow=-np.inf)
-    if logs.ndim not in (1, 2) or logs.shape[-1] != states:
-        raise DfgpuError(
-            f"{name} has shape {logs.shape}, but there are {states} states; "
-            f"give ({states},) or (batch, {states})"
-        )
-    if np.isneginf(logs.max(axis=-1)).any():
-        raise DfgpuError(f"{name} is -inf everywhere, so it is no law; give some state a weight")
-    return logs
-
-
-def checked_problem(
-    prior: Prior, log_target: Any, state_cost: Any
-) -> tuple[np.ndarray, StateCosts | None]:
-    if not isinstance(prior, Prior):
-        kinds = "a MarkovChain, Metropolis or RandomGrowth"
-        raise DfgpuError(f"prior must be {kinds}, not {type(prior).__name__}")
-    target = checked_log_weights("log_target", log_target, prior.num_states(prior.steps))
-    return target, None if state_cost is None else StateCosts(prior, state_cost)
-
-
-def require_flow(prior: Prior, members: int, backend: Backend, *, more_tables: int = 0) -> None:
-    """Refuse a flow whose two recursions would not fit, with that many tables beside them."""
-    largest = members * max(map(prior.num_states, range(prior.steps + 1)))
-    _, needed = table_schedule(prior, [prior.steps, 0], members, Linear(backend))
-    needed = max(needed, 32 * largest) + 8 * more_tables * largest
-    require_array(backend, largest, needed, "this flow", "use fewer states or a smaller batch")
+from dfgpu.flow.recursions import Recursions
 
 
 def decision_flow(

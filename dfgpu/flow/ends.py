@@ -33,7 +33,7 @@ class _Absorbed:
         backend, logs = self._backend, self._log_kernel
         xp, members = backend.xp, max(logs.shape[0], potentials.shape[0])
         matrices = backend.empty((members, *logs.shape[1:]))
-        self._anchor, self._peaks = potentials, backend.empty(matrices.shape[:2])
+        self._peaks = backend.empty(matrices.shape[:2])
 
         def fill(band: slice) -> None:
             terms = logs[:, band, :] + potentials[:, None, :]
@@ -45,13 +45,12 @@ class _Absorbed:
         self._step = DenseStep(matrices, Linear(backend))
 
     def __call__(self, potentials: Array) -> Array:
-        xp, held = self._backend.xp, potentials > -math.inf
-        if self._anchor is not None:
-            drift = xp.where(held, potentials, 0.0) - xp.where(held, self._anchor, 0.0)
-            if bool(xp.max(xp.abs(drift)) < _MOST_DRIFT):
-                return self._peaks + xp.log(self._step.pull(xp.exp(drift)))
-        self._absorb(potentials)
-        return self(potentials)
+        xp = self._backend.xp
+        finite = xp.maximum(potentials, -1e300)
+        if self._anchor is None or bool(xp.max(xp.abs(finite - self._anchor)) > _MOST_DRIFT):
+            self._anchor = finite
+            self._absorb(potentials)
+        return self._peaks + xp.log(self._step.pull(xp.exp(finite - self._anchor)))
 
 
 class EndToEnd:
@@ -79,7 +78,8 @@ class EndToEnd:
         entries = self._members * widest * ends
         work = widest * sum(stage.choices for stage in self._stages)
         # Per weight, a sum of logs costs about 16 plain products, and a matmul a 16th of one.
-        saves = starts * ends * 2 <= work * (16 if arithmetic.is_log else 1)
+        per_weight = 16 if arithmetic.is_log else 1 / min(self._members, 16)
+        saves = 2 * starts * ends <= work * per_weight
         batched = prior.batch or (self._costs and self._costs.batch)
         self._form_at = math.inf
         if saves and entries <= _MOST_KERNEL_ENTRIES and self._backend.fits(48 * entries):
@@ -114,6 +114,8 @@ class EndToEnd:
             logs = arithmetic.to_log(values)
         doubtful = self._needed[way] & (logs < math.log(TRUSTED_WEIGHT))
         if not arithmetic.is_log and bool(xp.any(doubtful)):
+            needed = self._prior.kernel_bytes(in_logs=True)
+            self._backend.require(needed, "this bridge in logs", "use fewer states")
             self._use(Log(self._backend))
             return self._apply(way, potentials)
         return logs + peak

@@ -14,9 +14,8 @@ import numpy as np
 from dfgpu.backend import Array, Backend, derive_key, get_backend, spans
 from dfgpu.errors import DfgpuError, whole_number
 from dfgpu.flow.chain import MarkovChain
+from dfgpu.flow.checks import checked_log_weights, require_paths
 from dfgpu.flow.dag import Dag, Policy
-from dfgpu.flow.decision import checked_log_weights
-from dfgpu.flow.paths import require_paths
 
 _ENTRIES_AT_ONCE = 1 << 24
 

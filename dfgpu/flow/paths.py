@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
-from dfgpu.backend import MAX_ELEMENTS, Array, Backend, Streams
-from dfgpu.errors import TooLargeError
+from dfgpu.backend import Array, Backend, Streams
 from dfgpu.flow.batching import chain_pieces, in_member, member_of_chains
 from dfgpu.flow.checkpoints import Checkpoints
 from dfgpu.flow.draw import Categorical
@@ -16,18 +15,6 @@ Starter = Callable[[Array, Array, Array], Array]
 # Movers are run, and then dropped, once their own tables take this much. All chains then read
 # those tables while they are in the cache.
 _MOVER_BYTES = 6 << 20
-
-
-def require_array(backend: Backend, entries: int, needed: int, job: str, way_out: str) -> None:
-    """Refuse a job of `needed` bytes whose largest array has `entries`, unless both can be had."""
-    backend.require(needed, job, way_out)
-    if entries > MAX_ELEMENTS:
-        raise TooLargeError(f"{job} needs an array of over 2^31 entries; {way_out}")
-
-
-def require_paths(backend: Backend, members: int, n: int, steps: int) -> None:
-    entries = members * n * (steps + 1)
-    require_array(backend, entries, 8 * entries, f"holding {n:,} paths", "draw fewer at a time")
 
 
 def starting_from(backend: Backend, weights: Array) -> Starter:

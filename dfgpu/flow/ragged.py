@@ -8,6 +8,7 @@ import numpy as np
 
 from dfgpu.backend import Array, Backend, spans
 from dfgpu.flow.arithmetic import Arithmetic
+from dfgpu.flow.checks import require_array
 
 
 class Rows(NamedTuple):
@@ -92,9 +93,11 @@ class PaddedRows:
             totals = xp.cumulative_sum(arithmetic.relative(terms.mT), axis=2)
             return xp.reshape(totals, (terms.shape[0], -1))
 
+        backend, entries = arithmetic.backend, values.shape[0] * self._flat[0].shape[0]
+        require_array(backend, entries, 16 * entries, "drawing a step", "use a smaller batch")
         widest = max(columns.shape[0] for columns, _ in self._blocks)
         totals = self._each(running_totals, values)
-        return RaggedLaws(arithmetic.backend, totals, *self._flat, widest)
+        return RaggedLaws(backend, totals, *self._flat, widest)
 
 
 class RaggedLaws(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 from dfgpu.backend import Backend, get_backend
 from dfgpu.errors import DfgpuError
 from dfgpu.flow.arithmetic import logsumexp
+from dfgpu.flow.checks import checked_log_weights
 from dfgpu.flow.dag import Dag, Policy
-from dfgpu.flow.decision import checked_log_weights
 from dfgpu.flow.gflownets import checked_dag, last_states, log_ratio
 from dfgpu.flow.prior import checked_states
 from dfgpu.models.inputs import real_number

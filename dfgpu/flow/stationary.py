@@ -145,15 +145,20 @@ def average_cost(transitions: Any, state_cost: Any, *, backend: str | Backend = 
     excess[~lasting] = np.inf
     # No solution is wider than the cost of a path through every state.
     widest = len(free) * (excess[free].max() - np.log(problem.rows.data.min()))
-    for _ in range(_MOST_ROUNDS):
+    for done in range(2 * _MOST_ROUNDS):
         moves, shortfall = problem.greedy(values)
         # The average cost lies between the least shortfall and the greatest.
         rounding, best = problem.rounding(values), int(values[free].argmin())
+        # Parts that tie to within a few roundings can hand the lead back and forth for ever.
+        rounding *= 1 if done < _MOST_ROUNDS / 2 else 10
         settled = (shortfall - rounding).max() <= (shortfall + rounding).min()
         if settled and values[free].max() <= widest + 1:
             return problem.control(values, np.array([], int), float(shortfall[best]))
-        # The best state's value is held. A slight discount serves a policy that splits in parts.
-        diagonal = 1 + 1 / _LONGEST_WAIT + (np.arange(len(free)) == best)
+        # A discount serves a policy that splits in parts. It fades, to let slow modes settle, and
+        # returns, as one that is too slight lets rounding tip a tie between the parts.
+        discount = max(min(np.ptp(shortfall) / 100, 1e-4 / 3 ** (done % 25)), 1e-15)
+        # The best state's value is held.
+        diagonal = 1 + discount + (np.arange(len(free)) == best)
         solve = problem.solvers(problem.system(moves, diagonal))
         step, waits = solve(shortfall - shortfall[best]), solve(np.ones(len(free)))
         step -= waits * (step[best] / waits[best])

@@ -1,0 +1,60 @@
+"""What is checked before a flow is computed: its arguments, and its size."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import MAX_ELEMENTS, Backend
+from dfgpu.errors import DfgpuError, TooLargeError
+from dfgpu.flow.arithmetic import Linear
+from dfgpu.flow.costs import StateCosts
+from dfgpu.flow.prior import Prior
+from dfgpu.flow.recursions import table_schedule
+from dfgpu.models.inputs import real_array
+
+# Target mass below this is far under the rounding of the rest.
+NEGLIGIBLE_LOG_MASS = math.log(1e-20)
+
+
+def checked_log_weights(name: str, given: Any, states: int) -> np.ndarray:
+    """(states,) or (batch, states), with some weight in each."""
+    logs = real_array(name, given, allow=-np.inf)
+    if logs.ndim not in (1, 2) or logs.shape[-1] != states:
+        raise DfgpuError(
+            f"{name} has shape {logs.shape}, but there are {states} states; "
+            f"give ({states},) or (batch, {states})"
+        )
+    if np.isneginf(logs.max(axis=-1)).any():
+        raise DfgpuError(f"{name} is -inf everywhere, so it is no law; give some state a weight")
+    return logs
+
+
+def checked_problem(
+    prior: Prior, log_target: Any, state_cost: Any
+) -> tuple[np.ndarray, StateCosts | None]:
+    if not isinstance(prior, Prior):
+        kinds = "a MarkovChain, Metropolis or RandomGrowth"
+        raise DfgpuError(f"prior must be {kinds}, not {type(prior).__name__}")
+    target = checked_log_weights("log_target", log_target, prior.num_states(prior.steps))
+    return target, None if state_cost is None else StateCosts(prior, state_cost)
+
+
+def require_flow(prior: Prior, members: int, backend: Backend, *, more_tables: int = 0) -> None:
+    """Refuse a flow whose two recursions would not fit, with that many tables beside them."""
+    largest = members * max(map(prior.num_states, range(prior.steps + 1)))
+    _, needed = table_schedule(prior, [prior.steps, 0], members, Linear(backend))
+    needed = max(needed, 32 * largest) + 8 * more_tables * largest
+    require_array(backend, largest, needed, "this flow", "use fewer states or a smaller batch")
+
+
+def require_array(backend: Backend, entries: int, needed: int, job: str, way_out: str) -> None:
+    """Refuse a job of `needed` bytes whose largest array has `entries`, unless both can be had."""
+    backend.require(needed, job, way_out)
+    if entries > MAX_ELEMENTS:
+        raise TooLargeError(f"{job} needs an array of over 2^31 entries; {way_out}")
+
+
+def require_paths(backend: Backend, members: int, n: int, steps: int) -> None:
+    entries = members * n * (steps + 1)
+    require_array(backend, entries, 8 * entries, f"holding {n:,} paths", "draw fewer at a time")
