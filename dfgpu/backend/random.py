@@ -16,6 +16,7 @@ from dfgpu.backend.device import Array, Backend, Namespace
 from dfgpu.errors import whole_number
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _WORD = (1 << 64) - 1
 
 
@@ -25,25 +26,31 @@ def derive_key(seed: int, *purpose: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def _scramble(word: Array) -> Array:
+def _scramble(word: Array, first: Array, second: Array) -> Array:
     """SplitMix64's output function, short of the last shift, which only stirs the low bits."""
     word = word ^ (word >> 30)
-    word *= 0xBF58476D1CE4E5B9
+    word *= first
     word ^= word >> 27
-    word *= 0x94D049BB133111EB
+    word *= second
     return word
 
 
-def _mix(word: Array) -> Array:
-    word = _scramble(word)
+def _mix(word: Array, first: Array, second: Array) -> Array:
+    word = _scramble(word, first, second)
     word ^= word >> 31
     return word
 
 
+@functools.lru_cache(maxsize=16)
+def _multipliers(backend: Backend) -> list[Array]:
+    """As arrays, because a fused kernel would type such large constants as signed."""
+    return [backend.asarray(np.array(number, dtype=np.uint64)) for number in _MULTIPLIERS]
+
+
 @functools.cache
-def _to_uniform(xp: Namespace) -> Callable[[Array], Array]:
-    def uniform(word: Array) -> Array:
-        return xp.astype(_scramble(word) >> 11, xp.float64) * 2.0**-53
+def _to_uniform(xp: Namespace) -> Callable[..., Array]:
+    def uniform(word: Array, first: Array, second: Array) -> Array:
+        return xp.astype(_scramble(word, first, second) >> 11, xp.float64) * 2.0**-53
 
     return uniform
 
@@ -60,9 +67,9 @@ class Streams:
         """Streams of shape (members * rows,), member by member, under a `derive_key` key."""
         xp = backend.xp
         numbers = np.arange(members.start, members.stop, dtype=np.uint64)
-        starts = backend.asarray(_mix(numbers * _GOLDEN + key))
+        starts = backend.asarray(_mix(numbers * _GOLDEN + key, *_MULTIPLIERS))
         words = starts[:, None] + backend.arange(rows.start, rows.stop, xp.uint64) * _GOLDEN
-        return cls(backend, _mix(xp.reshape(words, (-1,))))
+        return cls(backend, _mix(xp.reshape(words, (-1,)), *_multipliers(backend)))
 
     def _words(self, counter: int | range) -> Array:
         if isinstance(counter, int):
@@ -72,8 +79,9 @@ class Streams:
 
     def bits(self, counter: int | range) -> Array:
         """64 random bits for each stream. A range of counters adds a leading axis."""
-        return self.backend.fuse(_mix)(self._words(counter))
+        return self.backend.fuse(_mix)(self._words(counter), *_multipliers(self.backend))
 
     def uniform(self, counter: int | range) -> Array:
         """A float64 in [0, 1) for each stream. A range of counters adds a leading axis."""
-        return self.backend.fuse(_to_uniform(self.backend.xp))(self._words(counter))
+        uniform = self.backend.fuse(_to_uniform(self.backend.xp))
+        return uniform(self._words(counter), *_multipliers(self.backend))
