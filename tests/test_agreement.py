@@ -13,7 +13,7 @@ ROWS = 2000
 # The simulated device is slow, so there the inexact methods skip their cross-checks.
 BRIEF = {
     "mps": {"chi": 2, "check": False},
-    "importance": {"paths": 256, "check": False},
+    "importance": {"paths": 1024, "check": False},
     "annealed": {"sweeps": 8, "check": False},
     "neural": {"steps": 0, "check": False},
 }

@@ -271,7 +271,7 @@ def test_bins_hold_equally_many_energy_levels(levels):
     counts = np.histogram(values, drawing.bin_edges(values))[0]
     assert counts.sum() == values.size
     assert len(counts) <= 50
-    assert set(counts[:-1]) <= {counts[0]}
+    assert len(set(counts[1:-1])) <= 1
 
 
 def test_a_figure_without_matplotlib_names_the_extra(monkeypatch, tmp_path):

@@ -51,7 +51,8 @@ def bin_edges(values: np.ndarray, count: int | None = None) -> np.ndarray:
         return np.linspace(low, high, bars + 1)
     points = round((high - low) / step) + 1
     each = -(-points // bars)
-    return np.asarray(low + step * (each * np.arange(-(-points // each) + 1) - 0.5))
+    spare = -points % each
+    return np.asarray(low + step * (np.arange(0, points + each, each) - spare // 2 - 0.5))
 
 
 def shares(values: np.ndarray, edges: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
