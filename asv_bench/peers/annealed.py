@@ -34,12 +34,13 @@ def thrml_sweeps(model, sweeps):
     schedule = thrml.SamplingSchedule(n_warmup=sweeps, n_samples=1, steps_per_sample=1)
     keys = jax.random.split(jax.random.key(0), CHAINS)
     rng = np.random.default_rng(0)
-    start = [jax.numpy.asarray(rng.random((CHAINS, len(block))) < 0.5) for block in blocks]
+    start = [jax.numpy.asarray(rng.random((len(block), CHAINS)) < 0.5) for block in blocks]
 
     def one(key, state):
         return thrml.sample_states(key, program, schedule, state, [], [thrml.Block(nodes)])
 
-    compiled = jax.jit(jax.vmap(one)).lower(keys, start).compile()
+    # Chains along the last axis ran faster than along the first.
+    compiled = jax.jit(jax.vmap(one, in_axes=(0, 1))).lower(keys, start).compile()
     return lambda: jax.block_until_ready(compiled(keys, start))
 
 
@@ -66,7 +67,7 @@ def update_rate(make, sweeps, backend):
 
 for name, make, sweeps in [
     ("32x32 +-J", functools.partial(dfgpu.lattice, (32, 32), couplings="pm"), 128),
-    ("dense N=200", functools.partial(dfgpu.sherrington_kirkpatrick, 200), 128),
+    ("dense N=200", functools.partial(dfgpu.sherrington_kirkpatrick, 200), 64),
     (
         "9x10x11 torus in fields",
         functools.partial(

@@ -28,6 +28,11 @@ class Block(NamedTuple):
     colours: tuple[slice, ...] = ()
     inner: Array = None
 
+    def on(self, backend: Backend) -> "Block":
+        arrays = (self.slots, self.neighbours, self.inner)
+        slots, neighbours, inner = (a if a is None else backend.asarray(a) for a in arrays)
+        return Block(self.sites, slots, neighbours, self.colours, inner)
+
 
 def _packed_cost(degrees: np.ndarray) -> np.ndarray:
     return np.asarray(0.9 + 2.0 ** np.minimum(degrees, 60) / 32)

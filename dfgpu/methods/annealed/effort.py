@@ -66,7 +66,7 @@ def plan(
     fixed = particles is not None
     asked = whole_number("particles", particles, least=1, most=1 << 24) if fixed else PARTICLES
     particles = max(power_of_two(asked), PARTICLES)
-    layout = Layout.of(backend, target.edges, target.fields.any(axis=0))
+    layout = Layout.of(backend, target.edges, np.asarray(target.fields.any(axis=0)))
     cost = layout.cost * particles
     if sweeps is None:
         expected = _first_sweeps(rough_length(target), cost)

@@ -1,6 +1,5 @@
 """Sweeps of single-spin updates over many chains at once."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,8 +9,9 @@ from dfgpu.methods.annealed.blocks import Block, Layout, sweep_blocks
 from dfgpu.methods.annealed.noise import WORD, Margins
 from dfgpu.methods.annealed.packed import sweep_packed
 
-# While no flip costs more than this, float32 holds every coefficient to within 1e-5.
-_FLOAT32_COST = 256.0
+# float32 serves while it moves a coefficient by under 1e-5, and all together by under 0.1. Both
+# are in proportion to the cost of the costliest flip.
+_FLOAT32_COST, _FLOAT32_TOTAL_COST = 2.0**8, 2.0**22
 
 
 class Sweeps:
@@ -25,18 +25,16 @@ class Sweeps:
         self, backend: Backend, fields: np.ndarray, edges: np.ndarray, couplings: np.ndarray
     ) -> None:
         self.backend, self.count = backend, fields.shape[1]
-        has_field = fields.any(axis=0)
+        has_field = np.asarray(fields.any(axis=0))
         layout = Layout.of(backend, edges, has_field)
         self.kind, self.cost, self.chains = layout.kind, layout.cost, layout.chains
         self.order, blocks = sweep_blocks(layout, edges, has_field, backend.piece)
-        self._blocks = [
-            Block(*(backend.asarray(part) if isinstance(part, np.ndarray) else part for part in b))
-            for b in blocks
-        ]
+        self._blocks = [block.on(backend) for block in blocks]
         self._couplings = backend.asarray(couplings)
         self._fields = backend.asarray(np.pad(fields, ((0, 0), (0, 1))))
         pulls = [np.bincount(edges.ravel(), np.abs(c).repeat(2), self.count) for c in couplings]
         self._costliest = 2 * (np.abs(fields) + pulls).max(axis=1, initial=0)
+        self._float32_cost = min(_FLOAT32_COST, _FLOAT32_TOTAL_COST / max(len(edges), 1))
         self._place = backend.asarray(np.argsort(self.order))
 
     def random_spins(self, streams: Streams, members: int) -> Array:
@@ -62,10 +60,9 @@ class Sweeps:
         The spins then depend on neither the order of the sums nor the shapes of the arrays.
         """
         xp = self.backend.xp
-        small = most * self._costliest.max() <= _FLOAT32_COST
-        dtype, digits = (xp.float32, 24) if small else (xp.float64, 53)
-        cost = max(1.01 * most * self._costliest.max(), 1.0)
-        grid = 2.0 ** (math.ceil(math.log2(cost)) - digits)
+        costs = 2 ** np.ceil(np.log2(np.maximum(1.01 * most * self._costliest[:, None], 1)))
+        dtype, digits = (xp.float32, 24) if costs.max() <= self._float32_cost else (xp.float64, 53)
+        grid = self.backend.asarray(costs[members] / 2**digits)
         couplings = self._couplings[members, :] * (scales[:, :1] * (2 / grid))
         fields = self._fields[members, :] * (scales[:, 1:] * (2 / grid))
         return xp.astype(xp.round(xp.concat([couplings, fields], axis=1)) * grid, dtype)

@@ -6,6 +6,7 @@ witness: a second guide that was made differently. A rival is a guide that need 
 counts only if it finds weight that the first one lacks.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -170,6 +171,35 @@ class _NoSpins(Proposal):
         return backend.empty((count, 0, rows), backend.xp.int8), backend.full((count, rows), 0.0)
 
 
+def _examine(
+    target: Target, attempt: Attempt, number: int, check: bool, progress: Progress
+) -> tuple[Survey, str | None]:
+    """The survey of the attempt's own guide, and the first fault that the tests find."""
+    task = f"checking, try {number + 1}" if number else "checking"
+    runs = left = 1 + check * (bool(attempt.witness) + bool(attempt.rival))
+
+    def run(guide: Guide, role: str) -> Survey:
+        nonlocal left
+        left, key = left - 1, derive_key(0, role, number)
+        return survey(target, guide, attempt.particles, key, lambda _, s: progress(task, s / runs))
+
+    seen = run(attempt.guide, "check")
+    if not check:
+        return seen, None
+    fault = fault_in(seen, attempt.least_ess)
+    if not fault and attempt.doubt:
+        fault = attempt.doubt(seen.estimate)
+    if not fault and attempt.witness:
+        second = run(attempt.witness(), "witness")
+        if fault := fault_in(second, attempt.least_ess / 2):
+            fault = f"in the second run that it is held against, {fault}"
+        fault = fault or disagreement(seen, second)
+    if not fault and attempt.rival:
+        fault = outweighed(seen, run(attempt.rival(), "rival"))
+    progress(task, left / runs)
+    return seen, fault
+
+
 def settle(
     target: Target,
     plan: Plan,
@@ -181,28 +211,20 @@ def settle(
     kind: type[Corrected] = Corrected,
 ) -> Corrected:
     """The sampler of the first attempt that passes; without `check`, of the first attempt."""
-    fault, tried = None, {}
+    fault: str | None = None
+    tried: dict[str, Any] = {}
     if not target.num_spins:
         attempts = [Attempt(_NoSpins(target.backend))]
-    for number, attempt in enumerate(attempts):
-        key = derive_key(0, "check", number)
-        seen = survey(target, attempt.guide, attempt.particles, key, progress)
-        fault, tried = fault_in(seen, attempt.least_ess), attempt.details
-        if check and not fault and attempt.doubt:
-            fault = attempt.doubt(seen.estimate)
-        if check and not fault and attempt.witness:
-            key = derive_key(0, "witness", number)
-            second = survey(target, attempt.witness(), attempt.particles, key, progress)
-            fault = fault_in(second, attempt.least_ess / 2) or disagreement(seen, second)
-        if check and not fault and attempt.rival:
-            key = derive_key(0, "rival", number)
-            fault = outweighed(
-                seen, survey(target, attempt.rival(), attempt.particles, key, progress)
-            )
-        if not (check and fault):
+    # Not enumerate, whose tuple would keep the last guide alive while the next is made.
+    numbers = itertools.count()
+    for attempt in attempts:
+        seen, fault = _examine(target, attempt, next(numbers), check, progress)
+        tried = attempt.details
+        if not fault:
             reason = plan.reason if check else f"{plan.reason}; not cross-checked"
             settled = replace(plan, details=plan.details | tried, reason=reason)
             return kind(target, settled, attempt.guide, seen.estimate, attempt.thinning, check)
+        del attempt
     effort = ", ".join(f"{name}={value}" for name, value in tried.items())
     raise DfgpuError(
         f"method {plan.method!r} cannot vouch for its answer"

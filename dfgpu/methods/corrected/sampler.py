@@ -1,6 +1,7 @@
 """The sampler of every inexact method: weighted particles in, corrected rows out."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from dfgpu.methods.sampler import Advance, Rows, Sampler
 # Resampling a block biases a mean by about `_unevenness` / particles standard deviations. A block
 # is made large enough to hold that to `_BIAS`, unless it would cost over `_BLOCK_VISITS` spins.
 _BIAS, _BLOCK_VISITS = 2.0**-13, 1 << 26
-_MOST_THINNING = 1 << 10
+# Weighing and resampling a particle cost about this much, however small the model.
+_FEWEST_VISITS = 64
+_MOST_THINNING, _MOST_KEPT_BYTES = 1 << 10, 1 << 28
 _AVERAGED_VISITS, _MOST_AVERAGED = 1 << 28, 1 << 18
 # When fewer populations than this carry the weight, their scatter says nothing of the error.
 _FEWEST_CARRIERS = 4
@@ -62,8 +65,9 @@ class Corrected(Sampler):
         ess = max(float(estimate.ess.min()), 1e-9)
         if thinning is None:
             thinning = min(power_of_two(0.5 / ess), _MOST_THINNING) if checked else 1
-        self._visits = max(target.num_spins * guide.sweeps, 1)
-        wanted = min(float(_unevenness(np.array(ess))) / _BIAS, _BLOCK_VISITS / self._visits)
+        self._visits = max(target.num_spins * guide.sweeps, _FEWEST_VISITS)
+        affordable = _BLOCK_VISITS / self._visits / target.members
+        wanted = min(float(_unevenness(np.array(ess))) / _BIAS, affordable)
         least = estimate.particles if guide.population > 1 else 256 * thinning
         whole_piece = power_of_two(guide.chains) if guide.fixed_shapes else 1
         self._particles = power_of_two(max(wanted, least, whole_piece, thinning))
@@ -110,10 +114,12 @@ class Corrected(Sampler):
         tasks = runner.tasks(range(rows.start // block, -(-rows.stop // block))) if rows else []
         # Small batches would otherwise run the same block again and again.
         kept, unfinished = self._unfinished, {}
+        size = self.target.members * self._particles * (self.target.num_spins + 32)
+        keep = size <= min(_MOST_KEPT_BYTES, (backend.memory or math.inf) / 4)
 
         def fill(task: Task) -> tuple[Estimate, np.ndarray]:
             name = (seed, weighted, task.members.start, task.members.stop, task.blocks)
-            drawn = kept.get(name)
+            drawn = kept.get((rows.start, *name))
             if drawn is None:
                 cloud = runner.cloud(task, lambda share: advance(share / len(tasks)))
                 chosen = self._chosen(runner, task, cloud, weighted)
@@ -121,8 +127,8 @@ class Corrected(Sampler):
             else:
                 advance(1 / len(tasks))
             cloud, first, last = drawn.cloud, task.blocks.start * block, task.blocks.stop * block
-            if last > rows.stop:
-                unfinished[name] = drawn
+            if keep and last > rows.stop:
+                unfinished[rows.stop, *name] = drawn
             start, stop = max(first, rows.start), min(last, rows.stop)
             mine = drawn.positions[:, start - first : stop - first]
 
