@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy.special import logsumexp, softmax
 
 import dfgpu
 from dfgpu import DfgpuError, FactorGraph, Ising, Qubo
-from dfgpu.methods.growth import grouping
+from dfgpu.methods.growth import grouping, planning
 from dfgpu.methods.growth.graphs import remembered_tree
 from dfgpu.methods.planner import solve_planned
 from dfgpu.methods.problem import Problem
@@ -156,6 +157,17 @@ def test_the_three_block_split_equals_a_table_of_all_states(beta):
     assert sampler.log_z == pytest.approx(logs.max() + np.log(weights.sum()), rel=1e-13)
     ups = [weights.reshape(-1, 2, 1 << i)[:, 1].sum() / weights.sum() for i in range(22)]
     np.testing.assert_allclose(sampler.marginals()[:, 1], ups, atol=1e-10)
+
+
+@pytest.mark.parametrize("couplings", ["pm", "antiferro", "gaussian"])
+def test_cold_dense_models_pass_over_only_the_slices_that_cannot_matter(monkeypatch, couplings):
+    monkeypatch.setattr(planning, "_FLOPS_IN_LOGS", 2.0**19)
+    model, betas = dfgpu.sherrington_kirkpatrick(22, couplings=couplings, seed=1), [500.0, 40.0]
+    sampler, logs = dfgpu.solve(model, beta=betas), model.log_weights(betas)
+    assert sampler.plan.route.pruned
+    np.testing.assert_allclose(sampler.log_z, logsumexp(logs, axis=1), rtol=1e-13)
+    drawn = (sampler.sample(5000).states > 0) @ (1 << np.arange(22))
+    assert fits_law(drawn[0] >> 14, softmax(logs[0]).reshape(256, -1).sum(axis=1))
 
 
 def test_a_slightly_wrong_temperature_is_noticed():

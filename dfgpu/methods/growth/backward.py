@@ -13,6 +13,7 @@ from dfgpu.flow.checkpoints import Checkpoints
 from dfgpu.flow.contraction import contract
 from dfgpu.flow.tables import Scope, Table, product, summed_to
 from dfgpu.methods.growth.planning import Route
+from dfgpu.methods.growth.pruning import WARM_SPREAD
 from dfgpu.methods.growth.steps import Operand, Step, Term
 from dfgpu.models.base import members_of
 
@@ -36,6 +37,7 @@ class Part:
         self.route, self.backend, self.members, self.sliced = route, backend, members, sliced
         self.steps, self.sizes = route.elimination.steps, route.elimination.tree.sizes
         self.arithmetic: Arithmetic = (Log if route.elimination.in_logs else Linear)(backend)
+        self._log_constant = members_of(route.potentials.log_constant, members)
         self.weights = [self.arithmetic.from_log(t) for t in self.upload(route.potentials.logs)]
 
     def upload(self, groups: Sequence[np.ndarray]) -> list[Array]:
@@ -114,26 +116,34 @@ class Part:
         log_z = states.last.log_scale
         for table in states.last.waiting:
             log_z = log_z + self.arithmetic.to_log(table.values)
-        constant = members_of(self.route.potentials.log_constant, self.members)
-        return states, self.backend.to_numpy(log_z)[:, 0] + constant
+        return states, self.backend.to_numpy(log_z)[:, 0]
+
+    def log_z_bound(self) -> float:
+        """An upper bound for a part of one member in logs; see `pruning`. Spoils the part."""
+        potentials = self.route.potentials
+        warmth = WARM_SPREAD / max(potentials.total_spread(self.members), WARM_SPREAD)
+        self.weights = [logs * warmth for logs in self.weights]
+        floored, starts = Rescaled(self.backend, floored=True), self.route.checkpoints.starts
+        warm = self._run(floored, starts, lambda _: None)[1]
+        # The margin covers rounding, which the division magnifies.
+        return float((self._log_constant + (warm + 1e-9) / warmth)[0])
 
     def solve(self, advance: Callable[[float], None] = lambda _: None) -> None:
         """Sets `states` and `log_z`."""
         starts = self.route.checkpoints.starts
-        if self.arithmetic.is_log and any(step.fat for step in self.steps):
-            # Large products in logs are tried as matmuls. Underflow can only lose weight, and a
-            # floor under each sum can only add it: where the two agree, neither mattered.
-            lower = Rescaled(self.backend)
-            self.states, self.log_z = self._run(lower, starts, advance)
-            if not lower.may_have_underflowed():
-                return
+        # Large products in logs are tried as matmuls. Underflow can only lose weight, and a
+        # floor under each sum can only add it: where the two agree, neither mattered.
+        lower = Rescaled(self.backend)
+        fat = lower if self.arithmetic.is_log else self.arithmetic
+        self.states, log_z = self._run(fat, starts, advance)
+        if lower.may_have_underflowed():
             del self.states
             upper = self._run(Rescaled(self.backend, floored=True), starts, lambda _: None)[1]
-            agree = np.allclose(upper, self.log_z, rtol=4 * math.ulp(1.0), atol=1e-14)
-            fat = lower if agree else self.arithmetic
-            self.states, self.log_z = self._run(fat, starts, lambda _: None)
-        else:
-            self.states, self.log_z = self._run(self.arithmetic, starts, advance)
+            agree = np.allclose(upper, log_z, rtol=4 * math.ulp(1.0), atol=1e-14)
+            self.states, log_z = self._run(
+                fat if agree else self.arithmetic, starts, lambda _: None
+            )
+        self.log_z = log_z + self._log_constant
 
 
 def _restart(state: State) -> State:

@@ -14,6 +14,7 @@ from dfgpu.errors import TooLargeError
 from dfgpu.flow.checkpoints import Schedule, schedule
 from dfgpu.methods.growth.graphs import Hopeless, ordered
 from dfgpu.methods.growth.potentials import Potentials
+from dfgpu.methods.growth.pruning import WARM_SPREAD
 from dfgpu.methods.growth.steps import Elimination, eliminate_along
 from dfgpu.methods.growth.tree import Tree
 from dfgpu.methods.problem import Problem
@@ -25,6 +26,8 @@ from dfgpu.models.inputs import real_number
 _MOST_COST = 3e11
 _CPU_TABLE_BYTES = 4500 << 20
 _SPARE_BYTES = 1 << 30
+# A cold dense model is sliced until a slice takes about a second in logs, or there are this many.
+_FLOPS_IN_LOGS, _PRUNED_SLICES = 2.0**28, 512
 _ALWAYS_ROOM = 8 << 20
 
 
@@ -36,6 +39,7 @@ class Route(NamedTuple):
     checkpoints: Schedule
     # Room for the laws that drawing tabulates.
     spare_entries: int
+    pruned: bool
 
 
 class _Sizes:
@@ -44,6 +48,7 @@ class _Sizes:
     def __init__(self, elimination: Elimination) -> None:
         volume, waiting = elimination.tree.volume, list[int]()
         self.made, self.live, self.largest, self.flops = list[int](), list[int](), 1, 0.0
+        self.fat_flops = 0.0
         for step in elimination.steps:
             out = volume(step.scope)
             built = [volume(o.scope) for o in step.operands if o.terms or len(o.tables) != 1]
@@ -51,7 +56,9 @@ class _Sizes:
             self.live.append(sum(waiting))
             self.made.append(out + sum(built))
             self.largest = max(self.largest, out, *sizes)
-            self.flops += 2.0 * out * volume(set(step.group).intersection(step.operands[-1].scope))
+            flops = 2.0 * out * volume(set(step.group).intersection(step.operands[-1].scope))
+            self.flops += flops
+            self.fat_flops += flops * step.fat
             waiting[len(waiting) - step.takes :] = [out]
 
     def fitted(self, members: int, room: int) -> tuple[Schedule, int]:
@@ -60,6 +67,11 @@ class _Sizes:
         made, live = ([8 * members * size for size in sizes] for sizes in (self.made, self.live))
         chosen = schedule(made, live, lambda: room - working)
         return chosen, chosen.peak + working
+
+
+def _worth_pruning(potentials: Potentials, sizes: _Sizes) -> bool:
+    """Whether large products may have to be taken entry by entry, for the cold."""
+    return sizes.fat_flops > _FLOPS_IN_LOGS and potentials.total_spread(slice(None)) > WARM_SPREAD
 
 
 def _too_wide(problem: Problem, backend: Backend, need: str) -> TooLargeError:
@@ -111,6 +123,7 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
         need = f"it needs tables of 2^{error.bits:.0f} entries ({size}) or more"
         raise _too_wide(problem, backend, need) from None
     sliced, variable_sizes, uncut = list[int](), problem.model.sizes.tolist(), None
+    pruned = False
     while True:
         elimination = eliminate_along(potentials, tree, 1 if sliced else members)
         sizes, slices = _Sizes(elimination), math.prod(variable_sizes[v] for v in sliced)
@@ -119,7 +132,9 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
         fitted = _fit(sizes, 1 if sliced else members, backend)
         # A long thin model costs what its length needs; only width is a reason to refuse.
         affordable = cost <= most_cost or slices * sizes.largest <= 1 << 22
-        if fitted and affordable:
+        pruned = elimination.in_logs and (pruned or _worth_pruning(potentials, sizes))
+        unwieldy = pruned and sizes.fat_flops > _FLOPS_IN_LOGS and slices < _PRUNED_SLICES
+        if fitted and affordable and not unwieldy:
             break
         if not affordable or len(tree.sizes) <= 1:
             needed = uncut.fitted(1, 0)[1]
@@ -139,6 +154,6 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
         "segments": len(checkpoints.starts) * -(-members // at_once),
     }
     spare = max(at_once * sizes.largest, min(backend.memory or _SPARE_BYTES, _SPARE_BYTES) // 32)
-    route = Route(potentials, elimination, sliced, at_once, checkpoints, spare)
+    route = Route(potentials, elimination, sliced, at_once, checkpoints, spare, pruned)
     work = members * slices * sizes.flops
     return Plan("growth", True, needed, work, backend.name, details, route=route)

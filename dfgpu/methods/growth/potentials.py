@@ -144,6 +144,12 @@ class Potentials:
         if (self.log_constant == -np.inf).any():
             raise problem.impossible(int(self.log_constant.argmin()))
 
+    def total_spread(self, members: slice) -> float:
+        """The sum over terms of the log ratio of largest to least nonzero weight, at its most."""
+        mine = (logs if logs.shape[1] == 1 else logs[:, members] for logs in self.logs)
+        least = (m.reshape(len(m), -1) for m in mine)
+        return -sum(float(m.min(axis=1, where=m > -np.inf, initial=0).sum()) for m in least)
+
     def edges(self) -> np.ndarray:
         """Pairs (m, 2) of free variables that share a term, possibly more than once."""
         pairs = [

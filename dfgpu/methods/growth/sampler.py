@@ -15,6 +15,7 @@ from dfgpu.methods.growth.backward import Part
 from dfgpu.methods.growth.drawing import Chains, Indexing, run_chains
 from dfgpu.methods.growth.planning import Route
 from dfgpu.methods.growth.posterior import Posterior, posterior
+from dfgpu.methods.growth.pruning import log_weights_that_count
 from dfgpu.methods.growth.thermodynamics import energy_moments
 from dfgpu.methods.problem import Problem
 from dfgpu.methods.records import Plan, Result
@@ -37,18 +38,30 @@ class GrowthSampler(Sampler):
         self._slices = [dict(zip(sliced, digits, strict=True)) for digits in values]
         self._kept: Part | None = None
         parts = len(self._batches) * len(self._slices)
-        logs = np.empty((problem.members, len(self._slices)))
-        for members, number in itertools.product(self._batches, range(len(self._slices))):
-            part = self._solved(members, number, lambda share: advance(share / parts))
-            logs[members, number] = part.log_z
-            self._kept = part if parts == 1 else None
-            del part
+        weigh = functools.partial(self._log_weights, advance=lambda share: advance(share / parts))
+        logs = np.concat([weigh(members) for members in self._batches])
         log_z = logsumexp(np, logs) if sliced else logs[:, 0]
         if (log_z == -np.inf).any():
             raise problem.impossible(int(log_z.argmin()))
         self._shares = np.exp(logs - log_z[:, None])
         self._shares /= self._shares.sum(axis=1, keepdims=True)
         super().__init__(problem, plan, backend, log_z)
+
+    def _log_weights(self, members: slice, advance: Advance) -> np.ndarray:
+        """(members, slices)"""
+        if self._route.pruned:
+            bounds = []
+            for sliced in self._slices:
+                bounds.append(Part(self._route, self.backend, members, sliced).log_z_bound())
+                advance(1.0)
+            return log_weights_that_count(bounds, lambda k: self._solved(members, k).log_z[0])[None]
+        logs = np.empty((members.stop - members.start, len(self._slices)))
+        for number in range(len(self._slices)):
+            part = self._solved(members, number, advance)
+            logs[:, number] = part.log_z
+            self._kept = part if len(self._batches) * len(self._slices) == 1 else None
+            del part
+        return logs
 
     def _solved(self, members: slice, number: int, advance: Advance = lambda _: None) -> Part:
         if self._kept:
