@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import dfgpu
 from dfgpu.backend import Backend, Streams
 from dfgpu.methods.corrected import Target
-from dfgpu.methods.mps import effort
 from dfgpu.methods.mps.challenge import cluster_moved
+from dfgpu.methods.mps.trial import Trial
 from dfgpu.methods.problem import Problem
 from tests.oracles.enumeration import boltzmann
 from tests.oracles.lattices import kac_ward, kaufman, transfer
@@ -167,7 +167,7 @@ def test_a_phase_that_both_directions_lose_is_found(monkeypatch):
     assert agrees(sampler, log_z) and sampler.plan.details["balanced"]
     unchecked = solve(model, check=False, **options)
     assert unchecked.ess > 0.99 and unchecked.log_z < log_z - 1
-    monkeypatch.setattr(effort.Trial, "balanced", lambda self: None)
+    monkeypatch.setattr(Trial, "balanced", lambda self: None)
     with pytest.raises(dfgpu.DfgpuError, match="cannot vouch.*misses states"):
         solve(model, **options)
 

@@ -115,6 +115,9 @@ def test_factor_graphs_and_jobs_past_the_budget_are_refused():
         dfgpu.plan(dfgpu.potts((3, 3)), method="mps")
     with pytest.raises(dfgpu.DfgpuError, match="memory budget"):
         dfgpu.plan(dfgpu.lattice((64, 64)), method="mps", chi=64, memory="100MB")
+    far_apart = dfgpu.Ising({0: 1, 10**12 - 1: 1}, {})
+    with pytest.raises(dfgpu.DfgpuError, match="memory budget"):
+        dfgpu.plan(far_apart, method="mps", shape=(10**6, 10**6))
 
 
 def test_auto_takes_mps_on_a_wide_lattice():

@@ -1,11 +1,13 @@
+from typing import ClassVar
+
 import dfgpu
 
 from .common import backend_or_skip
 
 
 class OpenGlass:
-    params = ["numpy", "cupy"]
-    param_names = ["backend"]
+    params: ClassVar = ["numpy", "cupy"]
+    param_names: ClassVar = ["backend"]
     beta = 1.0
 
     def model(self):

@@ -76,6 +76,12 @@ class Bonds(NamedTuple):
     def strongest(self) -> np.ndarray:
         return np.asarray(np.abs(self.couplings).max(axis=1, initial=0))
 
+    def coldness(self) -> np.ndarray:
+        """For each member, the size of a typical bond; or a third of the strongest, if more."""
+        sizes = np.abs(self.couplings)
+        typical = sizes.sum(axis=1) / np.maximum(np.count_nonzero(sizes, axis=1), 1)
+        return np.asarray(np.maximum(typical, self.strongest() / 3))
+
     def scaled(self, factors: np.ndarray) -> "Bonds":
         """Each member times its factor, with no field larger than it takes to fix its spin."""
         warm = self._replace(couplings=self.couplings * factors[:, None])

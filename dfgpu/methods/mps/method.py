@@ -1,5 +1,6 @@
 """`method="mps"`: what it takes on, what it plans, and its solve."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,6 +48,9 @@ def plan(
         )
     if chi is not None and max_chi is not None:
         raise DfgpuError("give chi to fix the bond size or max_chi to bound it, not both")
+    job = f"method 'mps' on a {lattice.shape[0]:,} x {lattice.shape[1]:,} lattice"
+    # A hole costs as much as a spin.
+    backend.require(64 * math.prod(lattice.shape), job, "use method 'annealed'")
     grid, members = Grid.of(lattice), problem.members
     if chi is None:
         most = None if max_chi is None else whole_number("max_chi", max_chi, least=1, most=4096)
@@ -54,8 +58,8 @@ def plan(
     else:
         sizes = [min(whole_number("chi", chi, least=1, most=4096), costs.widest_bond(grid))]
     memory = costs.peak_memory(backend, grid, sizes[0], members)
-    job = f"method 'mps' on a {lattice.shape[0]} x {lattice.shape[1]} lattice at chi = {sizes[0]}"
-    backend.require(memory, job, "use a smaller chi or batch, or method 'annealed'")
+    way_out = "use a smaller chi or batch, or method 'annealed'"
+    backend.require(memory, f"{job} at chi = {sizes[0]}", way_out)
     # A failed attempt is still held while the next is made.
     while sizes[1:] and not backend.fits(2 * costs.peak_memory(backend, grid, sizes[-1], members)):
         sizes.pop()

@@ -1,0 +1,115 @@
+"""One proposal at one level of effort: making it, a first look at it, and its cross-check."""
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dfgpu.backend import derive_key
+from dfgpu.flow.estimates import Estimate
+from dfgpu.methods.corrected import Attempt, Target
+from dfgpu.methods.mps import costs
+from dfgpu.methods.mps.boundary import sweep
+from dfgpu.methods.mps.cells import Bonds, Grid
+from dfgpu.methods.mps.chains import Chains
+from dfgpu.methods.mps.challenge import Pilot, missed_mass
+from dfgpu.methods.sampler import Progress
+
+# A model that is colder by less than this factor is proposed as it is.
+_NEAR = 1.2
+# Up to this sum of a spin's beta |J| and beta |h|, float32 draws as well as float64.
+_MILD = 6.5
+# Where cuts drop less than this, the rounding of float32 may be the larger error.
+_SINGLE_ROUNDED = 1e-4
+_MOST_MISSED = 1e-5
+
+
+@dataclass(frozen=True)
+class Effort:
+    """`coldness` caps `Bonds.coldness`. Balanced cuts keep `pattern` (members, N) and its flip."""
+
+    chi: int
+    coldness: float
+    balanced: bool = False
+    pattern: np.ndarray | None = field(default=None, compare=False)
+
+
+class Trial:
+    """`warmth` is each member's proposal beta over its true one."""
+
+    def __init__(self, target: Target, grid: Grid, effort: Effort, progress: Progress) -> None:
+        self.effort, self._target, self._grid, self._progress = effort, target, grid, progress
+        bonds = Bonds(target.fields, target.edges, target.couplings)
+        excess = np.maximum(bonds.coldness() / effort.coldness, 1.0)
+        self.warmth = np.where(excess > _NEAR, 1 / excess, 1.0)
+        self._bonds = bonds.scaled(self.warmth)
+        self._reach = float((self._bonds.pull() + np.abs(self._bonds.fields)).max())
+        self._single = (
+            self._reach <= _MILD and not effort.balanced and effort.chi < costs.widest_bond(grid)
+        )
+        self._guide, self.dropped = self._swept(grid, "solving")
+        self.pilot = Pilot.drawn(target, self._guide, costs.PILOT, derive_key(0, "pilot"))
+        # Against the target, and against the law that the proposal was made for.
+        self.ess, self.faithful = self.pilot.ess(), self.pilot.ess(self.warmth)
+
+    def _swept(self, grid: Grid, task: str) -> tuple[Chains, float]:
+        chi, pattern = self.effort.chi, self.effort.pattern
+        dtype = np.float32 if self._single else np.float64
+        advance = functools.partial(self._progress, f"{task} at chi = {chi}")
+        with self._target.backend.working():
+            found = sweep(grid, self._bonds, chi, pattern, dtype, advance)
+        fall = grid.spins.shape[2] * (self._reach + math.log(2))
+        return Chains(self._target.backend, found, fall), found.dropped
+
+    def balanced(self) -> Effort | None:
+        """The same with more care, if there is any to take."""
+        # Without fields the two phases are equal already, and a lone spin belongs to neither.
+        counts = (self._bonds.pull() > 0) & self._target.fields.any(axis=1, keepdims=True)
+        if not (counts.any() or (self._single and self.dropped < _SINGLE_ROUNDED)):
+            return None
+        return replace(self.effort, balanced=True, pattern=self.pilot.pattern() * counts)
+
+    def _details(self) -> dict[str, Any]:
+        problem, details = self._target.problem, dict[str, Any](chi=self.effort.chi)
+        if self.effort.balanced:
+            details["balanced"] = True
+        if self.warmth.min() < 1:
+            details["proposal_beta"] = np.asarray(
+                problem.shown(self.warmth * problem.betas)
+            ).tolist()
+        return details
+
+    def least_log_z(self) -> np.ndarray:
+        """However poor a proposal is, its mean weight is most unlikely to be far above Z."""
+        found = self.pilot.estimate()
+        return np.asarray(found.log_z - 8 * found.log_z_error - 0.1)
+
+    def attempt(self, least_ess: float, least_log_z: np.ndarray, check: bool) -> Attempt:
+        target, guide = self._target, self._guide
+        particles = costs.CHECKED * (1 if self.ess > 0.5 else 8)
+        if self.warmth.min() < 1 or (self._reach > _MILD and self.dropped):
+            # Cold weights are even but for rare states, and a run may meet none of those.
+            guide.unseen = 0.6
+        if not check or self.ess < least_ess / 2:
+            return Attempt(guide, self._details(), costs.CHECKED, least_ess)
+        witness, _ = self._swept(self._grid.turned(), "cross-checking")
+        other = Pilot.drawn(target, witness, costs.CHALLENGERS, derive_key(0, "challenge"))
+        # States that a proposal never draws leave no scatter, however long the run. A gap between
+        # the two directions, beyond their noise, measures their share.
+        first, second = self.pilot.estimate(), other.estimate()
+        gaps = np.abs(first.log_z - second.log_z)
+        gap = float((gaps * (gaps > 4 * np.hypot(first.log_z_error, second.log_z_error))).max())
+        # A wider gap must fail the cross-check, and not be excused by it.
+        guide.rounding = min(gap, 1 / costs.CHECKED)
+
+        def doubt(found: Estimate) -> str | None:
+            if np.any(found.log_z + 4 * found.log_z_error < least_log_z):
+                return "an earlier proposal found states that it misses"
+            missed = missed_mass(target, guide, other, found.log_z, found.ess).max()
+            if missed > _MOST_MISSED:
+                return f"it misses states that hold at least {missed:.2g} of the probability"
+            return None
+
+        return Attempt(guide, self._details(), particles, least_ess, lambda: witness, doubt)
