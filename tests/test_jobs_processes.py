@@ -24,10 +24,11 @@ ENDLESS, CHUNK, PATIENCE = 10**9, 500, 120
 LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
 
 
-def wait_until(condition):
+def wait_until(condition, process=None):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"
+        assert not process or process.poll() is None, process.communicate()
         time.sleep(0.005)
     return found
 
@@ -96,7 +97,7 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     file = folder / "scheduler.json"
     common = [*LOOPBACK, "--scheduler-file", file]
-    workers = ["--nworkers", 2, "--nthreads", 1, "--local-directory", folder]
+    workers = ["--nworkers", 2, "--nthreads", 8, "--local-directory", folder]
     with (
         running("-m", "dask", "scheduler", "--port", 0, *common, quiet=True),
         running("-m", "dask", "worker", *workers, *common, quiet=True),
@@ -113,7 +114,7 @@ def kill_at_random_moments(job, path, times):
     for _ in range(times):
         before = marks(path)
         with job() as process:
-            wait_until(lambda: len(marks(path)) > len(before))  # noqa: B023
+            wait_until(lambda: len(marks(path)) > len(before), process)  # noqa: B023
             time.sleep(moments.uniform(0, 0.05))
             process.kill()
         assert before.items() <= marks(path).items()
@@ -135,22 +136,23 @@ def test_a_job_killed_on_a_cluster_resumes_to_the_same_store(job, path, cluster)
 
 
 def test_each_worker_solves_once_and_forgets_afterwards(path, cluster):
-    def count_solves():
-        from dfgpu.jobs import solver
+    def note_calls():
+        from dfgpu.jobs import solver, streaming
 
-        solve, solver.solves = solver.solve_planned, []
-        solver.solve_planned = lambda *args: solver.solves.append(1) or solve(*args)
+        solve, stage, streaming.calls = solver.solve_planned, streaming.stage, []
+        solver.solve_planned = lambda *args: streaming.calls.append("solve") or solve(*args)
+        streaming.stage = lambda *args: streaming.calls.append("chunk") or stage(*args)
 
     def kept():
         from dfgpu.jobs import pools
 
         return set(pools._kept)
 
-    cluster.run(count_solves)
+    cluster.run(note_calls)
     before = cluster.run(kept)
     stream(GLASS, 20 * CHUNK, path, chunk_size=CHUNK, scheduler=cluster)
-    solves = cluster.run(lambda: len(sys.modules["dfgpu.jobs.solver"].solves))
-    assert list(solves.values()) == [1, 1]
+    for calls in cluster.run(lambda: sys.modules["dfgpu.jobs.streaming"].calls).values():
+        assert calls.count("solve") == 1 and calls.count("chunk") >= 2
     assert all(jobs <= before[worker] for worker, jobs in cluster.run(kept).items())
 
 
@@ -183,7 +185,7 @@ def test_a_killed_worker_changes_nothing(path, cluster):
 
 def test_local_workers_stay_on_loopback_and_end_with_the_job(job, path):
     with job("--workers", 2) as process:
-        wait_until(lambda: marks(path))
+        wait_until(lambda: marks(path), process)
         workers = process.children()
         sockets = [
             s for p in (process, *workers) for s in p.net_connections() if s.status == "LISTEN"
@@ -196,11 +198,11 @@ def test_local_workers_stay_on_loopback_and_end_with_the_job(job, path):
 
     before = marks(path)
     with job("--workers", 2) as process:
-        wait_until(lambda: len(marks(path)) > len(before))
+        wait_until(lambda: len(marks(path)) > len(before), process)
         workers = process.children()
         try:
             workers[0].kill()
-            wait_until(lambda: len(marks(path)) > len(before) + 8)
+            wait_until(lambda: len(marks(path)) > len(before) + 8, process)
             workers += process.children()
             process.kill()
             wait_until(lambda: all(map(gone, workers)))
@@ -211,7 +213,7 @@ def test_local_workers_stay_on_loopback_and_end_with_the_job(job, path):
 
 def test_ctrl_c_keeps_the_finished_chunks_and_a_live_run_is_refused(job, path):
     with job() as process:
-        wait_until(lambda: marks(path))
+        wait_until(lambda: marks(path), process)
         with pytest.raises(DfgpuError, match="another run is writing"):
             stream(GLASS, ENDLESS, path)
         process.send_signal(signal.SIGINT)

@@ -190,13 +190,18 @@ def test_other_readers_need_only_the_documented_format(original):
     assert dataset.energy_counts.sum() == 250
 
 
-def test_format_version_1_opens():
+def test_format_version_1_opens(path):
     store, model = open_samples(FORMAT_1), dfgpu.Ising({"a": 0.5}, {("a", "b"): 1, ("b", "c"): -2})
     assert (store.model, store.beta, store.seed, len(store)) == (model, 0.25, 7, 6)
     assert store.states[:].tolist() == FORMAT_1_STATES
     np.testing.assert_allclose(store.energies[:], model.energies(FORMAT_1_STATES))
     assert store.log_z == pytest.approx(boltzmann(model, 0.25).log_z)
     assert store.mean_energy == pytest.approx(model.energies(FORMAT_1_STATES).mean())
+    unfinished = shutil.copytree(FORMAT_1, path)
+    (unfinished / "progress/done/c.0.0.1").unlink()
+    part = open_samples(unfinished, partial=True)
+    assert (len(part), part.log_z) == (4, store.log_z)
+    np.testing.assert_allclose(part.means, np.mean(FORMAT_1_STATES[:4], axis=0))
 
 
 def test_an_interrupted_store_is_unfinished_and_resumes_to_the_same_bytes(path, original):
@@ -342,6 +347,22 @@ def test_inexact_chunks_give_the_rows_and_estimates_of_one_call(path):
     assert abs(store.log_z - boltzmann(GLASS, 0.5).log_z) < 4 * store.log_z_error
 
 
+def test_an_error_that_all_parts_share_does_not_shrink():
+    part = Estimates(np.array([[1, 5.0, np.hypot(3e-4, 4e-5), 1, 10, 0, 4e-5]]))
+    assert sum([part] * 99, part).fields()["log_z_error"] == pytest.approx(5e-5)
+
+
+def test_a_store_keeps_to_the_method_that_auto_fell_back_on(path, monkeypatch):
+    def fall_back(problem, plan, backend, progress):
+        return solve(problem, solver.choose(problem, "metropolis", backend, {}), backend)
+
+    solve = solver.solve_planned
+    with monkeypatch.context() as patch:
+        patch.setattr(solver, "solve_planned", fall_back)
+        stream(GLASS, 10, path)
+    assert_same_rows(stream(GLASS, 20, path), dfgpu.sample(GLASS, 20, method="metropolis"))
+
+
 def test_parts_average_z_and_their_errors_cover_the_truth():
     runs, sizes, rng = 4000, [1, 3, 2, 6], np.random.default_rng(0)
     parts, all_weights = [], []
@@ -357,6 +378,7 @@ def test_parts_average_z_and_their_errors_cover_the_truth():
             ess,
             ones / (1e-3 / blocks + 1e-4),
             ones / 100,
+            0 * ones,
         ]
         parts.append(Estimates(np.column_stack(columns)))
         all_weights.append(weights)

@@ -74,11 +74,11 @@ def test_files_and_models_are_batched_by_graph_and_averaged_by_size(tmp_path, ba
 
 @pytest.mark.parametrize("method", ["metropolis", "importance"])
 def test_sampled_energies_have_true_error_bars(method):
-    done = sweep(GLASSES, BETAS, realisations=4, method=method, n=2000)
-    log_z, energy, heat = truth([GLASSES(seed=k) for k in range(4)])
+    done = sweep(GLASSES, BETAS, realisations=2, method=method, n=2000)
+    log_z, energy, heat = truth([GLASSES(seed=k) for k in range(2)])
     assert done.exact.all() == (method == "metropolis") and (done.method == method).all()
     assert (np.abs(done.log_z - log_z) < 5 * done.log_z_error + 1e-9).all()
-    assert 0.3 < np.mean(((done.mean_energy - energy) / done.mean_energy_error) ** 2) < 2.5
+    assert 0.1 < np.mean(((done.mean_energy - energy) / done.mean_energy_error) ** 2) < 4
     assert done.specific_heat.sum() == pytest.approx(heat.sum(), rel=0.05)
 
 

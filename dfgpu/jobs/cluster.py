@@ -1,6 +1,7 @@
 """Reaching a Dask cluster: joining one, or starting one on loopback."""
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -136,5 +137,9 @@ def join_cluster(scheduler: Any) -> Iterator[Connection]:
             f"cannot join the Dask scheduler {scheduler!r} ({error}); "
             "give the address that `dask scheduler` prints, such as tcp://127.0.0.1:8786"
         ) from error
-    with client:
+    try:
         yield client, lambda: None
+    finally:
+        # Closing a client that is trying to reconnect would log a traceback.
+        with distributed.utils.silence_logging_cmgr(logging.CRITICAL):
+            client.close()

@@ -8,13 +8,7 @@ import numpy as np
 from dfgpu.methods.records import Result
 from dfgpu.methods.sampler import Sampler
 
-# Rounding is common to all parts, so it does not average out.
 _ROUNDING = 1e-12
-
-
-def block_of(sampler: Sampler) -> int:
-    """Rows that share their particles. Parts of a run are independent if they share no block."""
-    return int(getattr(sampler, "block", 1))
 
 
 @dataclass(frozen=True)
@@ -25,13 +19,14 @@ class Estimates:
     """
 
     table: np.ndarray
-    FIELDS = ("blocks", "log_z", "log_z_error", "ess", "effective_samples", "bias")
+    FIELDS = ("blocks", "log_z", "log_z_error", "ess", "effective_samples", "bias", "rounding")
 
     @classmethod
     def of(cls, sampler: Sampler, result: Result) -> Self:
         known = {
-            "blocks": -(-len(result) // block_of(sampler)),
+            "blocks": -(-len(result) // sampler.block),
             "bias": getattr(sampler, "resampling_bias", 0.0),
+            "rounding": getattr(getattr(sampler, "guide", None), "rounding", 0.0),
         }
         table = np.empty((sampler.problem.members, len(cls.FIELDS)))
         for column, name in zip(table.T, cls.FIELDS, strict=True):
@@ -39,20 +34,23 @@ class Estimates:
         return cls(table)
 
     def __add__(self, other: "Estimates") -> "Estimates":
-        blocks, log_z, error, ess, worth, bias = np.stack([self.table.T, other.table.T], axis=1)
+        blocks, log_z, error, ess, worth = np.stack([self.table.T, other.table.T], axis=1)[:5]
+        bias, rounding = self.table.T[5:]
         total = blocks.sum(axis=0)
         if not error.any():
-            return Estimates(self.table + other.table * [1, 0, 0, 0, 1, 0])
+            return Estimates(self.table + other.table * [1, 0, 0, 0, 1, 0, 0])
         top, part = log_z.max(axis=0), blocks / total
         mass = part * np.exp(log_z - top)
         share = np.maximum(mass / mass.sum(axis=0), 1e-300)
         log_z = top + np.log(mass.sum(axis=0))
-        error = np.maximum(np.hypot(*(share * error)), _ROUNDING * np.abs(log_z))
+        # Rounding is common to all parts, so it does not average out.
+        common = rounding + _ROUNDING * np.abs(log_z)
+        error = np.sqrt(np.square(share * error).sum(axis=0) + 2 * share.prod(axis=0) * common**2)
         ess = 1 / (share**2 / part / ess).sum(axis=0)
         # Resampling leaves the same small bias in every part, and that caps the rows' worth.
-        worth = 1 / (1 / worth.sum(axis=0) + 2 * part.prod(axis=0) * bias[0] ** 2)
-        return Estimates(np.column_stack([total, log_z, error, ess, worth, bias[0]]))
+        worth = 1 / (1 / worth.sum(axis=0) + 2 * part.prod(axis=0) * bias**2)
+        return Estimates(np.column_stack([total, log_z, error, ess, worth, bias, rounding]))
 
     def fields(self) -> dict[str, Any]:
         """Those that a `Result` has."""
-        return dict(zip(self.FIELDS[1:-1], self.table.T[1:-1], strict=True))
+        return dict(zip(self.FIELDS[1:5], self.table.T[1:5], strict=True))

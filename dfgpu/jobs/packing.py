@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dfgpu.backend import Array, Backend, Namespace, spans
+from dfgpu.backend import Array, Backend, Namespace
 from dfgpu.flow.batching import chain_pieces
 from dfgpu.models import Model
 
@@ -29,54 +29,47 @@ def bytes_per_state(model: Model) -> int:
     return max(-(-model.num_variables * bits_per_digit(model) // 8), 1)
 
 
-def _sum_over_rows(xp: Namespace, digits: Array, safe: int) -> Array:
-    """Widening costs more than adding, so runs of `safe` terms are first added as they are."""
-    members, variables, rows = digits.shape
-    runs = rows // safe
-    total = xp.sum(digits[:, :, runs * safe :], axis=2, dtype=xp.int64) if rows % safe else 0
-    if not runs:
-        return total
-    folded = xp.reshape(digits[:, :, : runs * safe], (members, variables, safe, runs))
-    return total + xp.sum(xp.sum(folded, axis=2, dtype=digits.dtype), axis=2, dtype=xp.int64)
+def _sum(xp: Namespace, values: Array, axis: int, largest: int) -> Array:
+    """In the narrowest type that holds the sum, since widening costs more than adding."""
+    bound = max(values.shape[axis], 1) * largest
+    return xp.sum(values, axis=axis, dtype=getattr(xp, np.min_scalar_type(-bound - 1).name))
 
 
 def pack(model: Model, states: Array, backend: Backend, *, keep_bits: bool = True) -> Packed:
     """Pack `states` (members, rows, N) on their device; fastest where they lie by variable."""
     xp, width = backend.xp, bits_per_digit(model)
     members, count, variables = states.shape
-    largest = (1 << width) - 1
-    safe = 1 << (int(np.iinfo(model.dtype).max) // largest).bit_length() - 1
-    safe = min(safe, 64)
     bits = backend.full((members, bytes_per_state(model) * keep_bits, count), 0, xp.uint8)
-    row_sums = backend.full((members, count), 0, xp.int64)
+    row_sums = backend.empty((members, count), xp.int64)
     shifts = backend.arange(width, dtype=states.dtype)[:, None]
+    weights = backend.asarray(1 << np.arange(8, dtype=np.uint8)[:, None])
+    whole, spare = divmod(variables * width, 8)
+
+    def pack_bits(values: Array, some: slice, rows: slice) -> None:
+        some_members, _, length = values.shape
+        planes = values > 0 if width == 1 else values[:, :, None, :] >> shifts & 1
+        planes = xp.reshape(xp.astype(planes, xp.uint8), (some_members, variables * width, length))
+        for first, last, places in [(0, whole, 8), (whole, whole + 1, spare)]:
+            if last > first and places:
+                group = planes[:, 8 * first : 8 * (last - 1) + places, :]
+                group = xp.reshape(group, (some_members, last - first, places, length))
+                group *= weights[:places, :]
+                bits[some, first:last, rows] = xp.sum(group, axis=2, dtype=xp.uint8)
 
     def pack_piece(piece: tuple[slice, slice]) -> Array:
         some, rows = piece
-        digits = states[some, rows, :].mT
-        if model.spacing > 1:
-            digits = xp.astype(digits > model.lowest, states.dtype)
-        planes = digits
-        if width > 1:
-            shape = (digits.shape[0], variables * width, digits.shape[2])
-            planes = xp.reshape(digits[:, :, None, :] >> shifts & 1, shape)
-        for place in range(min(8, variables * width) * keep_bits):
-            plane = xp.astype(planes[:, place::8, :], xp.uint8)
-            plane *= 1 << place
-            bits[some, : plane.shape[1], rows] |= plane
-        for run in spans(variables, safe):
-            partial = xp.sum(digits[:, run, :], axis=1, dtype=digits.dtype)
-            row_sums[some, rows] += xp.astype(partial, xp.int64)
-        return _sum_over_rows(xp, digits, safe)
+        values, largest = states[some, rows, :].mT, (1 << width) - 1
+        if keep_bits:
+            pack_bits(values, some, rows)
+        row_sums[some, rows] = xp.astype(_sum(xp, values, 1, largest), xp.int64)
+        return xp.astype(_sum(xp, values, 2, largest), xp.int64)
 
     chains = max(16 * backend.piece // (variables * width + 8), _FEWEST_ROWS)
     pieces = chain_pieces(backend, members, count, chains)
     variable_sums = backend.full((members, variables), 0, xp.int64)
     for (some, _), sums in zip(pieces, backend.map(pack_piece, pieces), strict=True):
         variable_sums[some, :] += sums
-    row_sums *= model.spacing
-    row_sums += model.lowest * variables
-    return Packed(bits, row_sums, variable_sums * model.spacing + model.lowest * count)
+    return Packed(bits, row_sums, variable_sums)
 
 
 def unpack(model: Model, bits: np.ndarray) -> np.ndarray:

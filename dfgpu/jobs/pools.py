@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -144,16 +145,23 @@ class _Cluster:
             warnings.filterwarnings("ignore", "Sending large graph")
             self._parts = self._client.submit(lambda: parts, key=f"dfgpu-job-{self._job}")
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._out: set[Any] = set()
+        self._out: dict[Any, str | None] = {}
         self._workers: list[str] = []
         self._counted = -math.inf
 
-    def _submit(self, work: Work, item: Any, **placement: Any) -> None:
-        number = next(self._numbers)
-        task = functools.partial(_handle, self._job, work, item)
-        key = f"dfgpu-{self._job}-{number}"
-        future = self._client.submit(task, self._parts, key=key, priority=-number, **placement)
-        self._out.add(future)
+    def _submit(self, work: Work, item: Any) -> None:
+        # Dask would pile items on a worker with many threads, which computes one at a time.
+        load = Counter(self._out.values())
+        worker, number = min(self._workers, key=load.__getitem__, default=None), next(self._numbers)
+        future = self._client.submit(
+            functools.partial(_handle, self._job, work, item),
+            self._parts,
+            key=f"dfgpu-{self._job}-{number}",
+            priority=-number,
+            workers=worker,
+            allow_other_workers=worker is not None,
+        )
+        self._out[future] = worker
         future.add_done_callback(self._finished.put)
 
     def _count_workers(self) -> int:
@@ -193,20 +201,17 @@ class _Cluster:
             return []
         with self._watching():
             outcome = future.result()
-        self._out.remove(future)
+        del self._out[future]
         if isinstance(outcome, _Failure):
             raise outcome.error
         return [outcome]
 
     def _drop_the_rest(self) -> None:
         while self._out:
-            self._out.pop().release()
+            self._out.popitem()[0].release()
 
     def ask(self, question: Callable[[Any], Any]) -> Any:
-        self._count_workers()
-        for worker in self._workers:
-            self._submit(_answer, question, workers=[worker], allow_other_workers=True)
-        if not self._workers:
+        for _ in range(max(self._count_workers(), 1)):
             self._submit(_answer, question)
         while not (answers := self._outcomes()):
             self._count_workers()

@@ -8,7 +8,6 @@ import numpy as np
 
 from dfgpu.backend import Backend, format_bytes
 from dfgpu.errors import DfgpuError, TooLargeError
-from dfgpu.jobs.estimates import block_of
 from dfgpu.jobs.writer import differences, plain
 from dfgpu.methods.planner import choose, solve_planned
 from dfgpu.methods.problem import Problem
@@ -41,6 +40,9 @@ class Solver:
             plan, backend = self._plan(record)
             sampler = solve_planned(self.problem, plan, self.backend, self.progress)
             sampler.by_variable = True
+            if sampler.method != plan.method:
+                # `auto` fell back from a method that refused; later runs go straight to this one.
+                plan = choose(self.problem, sampler.method, backend, {})
             own = self._record(plan, sampler, backend)
             if record and (found := self._mismatch(record, own)):
                 raise self._refusal(record, found)
@@ -75,7 +77,7 @@ class Solver:
             "memory_budget": backend.memory,
             "planned": plan.details,
             "details": settled.details,
-            "block": block_of(sampler),
+            "block": sampler.block,
             "log_z": np.ravel(sampler.log_z).tolist(),
             "log_z_error": np.ravel(sampler.log_z_error).tolist(),
         }

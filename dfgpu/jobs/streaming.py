@@ -11,7 +11,7 @@ from dfgpu.backend.gpus import download_later
 from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
 from dfgpu.io.source import PathLike
 from dfgpu.jobs.distributions import Running
-from dfgpu.jobs.estimates import Estimates, block_of
+from dfgpu.jobs.estimates import Estimates
 from dfgpu.jobs.layout import KIND, Layout, Named, Tally, model_arrays
 from dfgpu.jobs.packing import bits_per_digit, pack
 from dfgpu.jobs.pools import Pool, open_pool
@@ -29,13 +29,11 @@ _MOST_CHUNK_BYTES = 1 << 30
 
 
 def _usual_chunk_size(sampler: Sampler) -> int:
-    """On a CPU, up to 2^20 rows or 30 MB: fewer where a row is costly, more where a call is."""
+    """On a CPU, up to 2^21 rows or 128 MB: fewer where a row is costly, more where a call is."""
     backend, row = sampler.backend, bytes_per_row(sampler.problem)
-    # Larger arrays than this are paged in afresh for every chunk.
-    states = max(row - 8 * sampler.problem.members, 28 * sampler.problem.members)
-    rows = max(448 * backend.piece // states, sampler.batch_size)
+    rows = max(2048 * backend.piece // max(row, 64), sampler.batch_size)
     visits = getattr(sampler, "visits_per_row", 1) * sampler.problem.members
-    affordable = max((backend.piece << 15) / visits, block_of(sampler) * backend.threads)
+    affordable = max((backend.piece << 15) / visits, sampler.block * backend.threads)
     room = min(_MOST_CHUNK_BYTES // 2, backend.budget() // 4)
     return 1 << int(math.log2(max(min(rows, affordable, room / row), 1)))
 
@@ -46,7 +44,7 @@ def _whole_blocks(rows: int, block: int) -> int:
 
 def _describe(record: dict[str, Any] | None, asked: int | None, solver: Solver) -> dict[str, Any]:
     sampler, own = solver.solve(record)
-    size = _whole_blocks(asked or _usual_chunk_size(sampler), block_of(sampler))
+    size = _whole_blocks(asked or _usual_chunk_size(sampler), sampler.block)
     needed, way_out = size * bytes_per_row(solver.problem), "lower chunk_size, or split the batch"
     if needed > _MOST_CHUNK_BYTES:
         raise TooLargeError(f"a chunk of {size:,} rows is past the limit of 1 GiB; {way_out}")

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -128,13 +128,14 @@ class _Solver:
         cells = min((self.backend.piece << 17) / work, _MOST_CELLS_PER_TASK if plan.exact else 16)
         return 1 << int(math.log2(max(cells, 1)))
 
-    def _batch(self, cells: Sequence[Cell], method: str, seed: int) -> np.ndarray:
+    def _batch(self, cells: Sequence[Cell], alone: Plan, seed: int) -> np.ndarray:
         """Cells on one graph, together if they fit."""
         _, models, betas = zip(*cells, strict=True)
         one_model = all(model is models[0] for model in models)
         problem = Problem.of(models[0] if one_model else models, betas)
         try:
-            plan = choose(problem, method, self.backend, self.options)
+            plan = choose(problem, alone.method, self.backend, self.options)
+            plan = replace(plan, reason=alone.reason)
             sampler = solve_planned(problem, plan, self.backend)
             found = _measure(sampler, self.n, seed)
         except DfgpuError as error:
@@ -142,11 +143,11 @@ class _Solver:
                 raise _named(cells[0], error) from None
         else:
             found |= {"model": np.nan, "variables": problem.model.num_variables}
-            found |= {"method": METHODS.index(plan.method), "exact": plan.exact}
+            found |= {"method": METHODS.index(sampler.method), "exact": sampler.exact}
             return np.array([np.broadcast_to(found[name], len(cells)) for name in _FIELDS])
         # Halving finds a batch that fits, or else the cell that is at fault.
         halves = enumerate([cells[: len(cells) // 2], cells[len(cells) // 2 :]])
-        return np.hstack([self._batch(half, method, derive_key(seed, k)) for k, half in halves])
+        return np.hstack([self._batch(half, alone, derive_key(seed, k)) for k, half in halves])
 
     def run(self, task: tuple[int, Sequence[Cell]]) -> Callable[[], tuple[int, np.ndarray]]:
         number, cells = task
@@ -160,9 +161,9 @@ class _Solver:
         table = np.empty((len(_FIELDS), len(cells)))
         for first, places in graphs.items():
             # Planned for one cell, since a batch's size must never be what makes it inexact.
-            method = self._plan_alone(cells[first]).method
+            alone = self._plan_alone(cells[first])
             seed = derive_key(self.seed, "sweep", number, first)
-            table[:, places] = self._batch([cells[k] for k in places], method, seed)
+            table[:, places] = self._batch([cells[k] for k in places], alone, seed)
         return lambda: (number, table)
 
 

@@ -24,6 +24,7 @@ from dfgpu.jobs.zarr_files import DONE, FORMAT_VERSION, METADATA, Chunked, read_
 
 # Zarr does not look inside an array's folder, so other files can live there.
 _LOCK, _SCRATCH = f"{DONE}/dfgpu.lock", f"{DONE}/scratch"
+_FOLDERS = ("problem", "bits", "energies", "progress")
 
 
 def digest(arrays: Iterable[np.ndarray]) -> str:
@@ -166,7 +167,9 @@ def _locked(folder: Path) -> Iterator[None]:
     with open(folder / _LOCK, "ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            # Its last holder may have removed an empty store, this file included.
+            os.stat(folder / _LOCK)
+        except (BlockingIOError, FileNotFoundError):
             raise DfgpuError(
                 f"another run is writing {folder}; wait for it, or write to another name"
             ) from None
@@ -179,8 +182,10 @@ def _tidy(writer: Writer, new: bool, existed: bool) -> None:
     if new and not writer.has_marks() and not (writer.header or {}).get("finished"):
         # It holds nothing, and would only stand in the way of a corrected command.
         (writer.folder / METADATA).unlink(missing_ok=True)
-        for part in list(writer.folder.iterdir()) if existed else [writer.folder]:
-            shutil.rmtree(part, ignore_errors=True)
+        for name in _FOLDERS:
+            shutil.rmtree(writer.folder / name, ignore_errors=True)
+        if not existed and not any(writer.folder.iterdir()):
+            writer.folder.rmdir()
 
 
 @contextmanager
