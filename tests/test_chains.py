@@ -13,7 +13,7 @@ import dfgpu
 from dfgpu import DfgpuError, MarkovChain, decision_flow
 from dfgpu.flow import paths as path_module
 from tests.oracles.chains import lazy_walk, log, log_recursions, random_kernel
-from tests.oracles.enumeration import path_laws
+from tests.oracles.enumeration import path_laws, update_matrices
 from tests.oracles.statistics import fits_law
 
 SIZES = (3, 4, 2, 5)
@@ -93,6 +93,20 @@ def test_paths_continue_from_a_state_and_time(backend, form):
         rest = np.ravel_multi_index(paths[states == state, 1:].T, SIZES[2:])
         assert fits_law(rest, law[state] / law[state].sum())
     assert_array_equal(flow.sample_paths(2, state=4, time=3), [[4], [4]])
+
+
+@pytest.mark.parametrize("scan", ["sweep", "random"])
+def test_metropolis_paths_continue_and_score_as_the_dense_chain(backend, scan):
+    model = dfgpu.lattice((2, 3), couplings="gaussian", fields="uniform")
+    chain = MarkovChain(np.full(64, 1 / 64), update_matrices(model, 0.5, 9, scan))
+    ours, dense = (
+        decision_flow(prior, model.log_weights(), backend=backend)
+        for prior in (dfgpu.Metropolis(model, beta=0.5, steps=9, scan=scan), chain)
+    )
+    paths = dense.sample_paths(50)
+    assert_allclose(ours.log_prob(paths), dense.log_prob(paths))
+    law = functools.reduce(np.matmul, map(dense.transition, range(2, 9)))[11]
+    assert fits_law(ours.sample_paths(10_000, state=11, time=2)[:, -1], law)
 
 
 def test_paths_continue_from_a_state_whose_desirability_underflows(backend):
@@ -305,6 +319,8 @@ FLOW = decision_flow(CHAIN, [0, 0, -np.inf])
         (lambda: decision_flow(CHAIN, np.zeros((0, 3))), "empty"),
         (lambda: decision_flow(CHAIN, [0, 0]), "there are 3 states"),
         (lambda: decision_flow(CHAIN, [0, 0, 0], [0, -np.inf, 0]), r"state_cost\[1\] is -inf"),
+        (lambda: decision_flow(CHAIN, [0, 0, 0], [[[1, 2], [3]]]), "regular array"),
+        (lambda: MarkovChain(0, nx.path_graph(3), 2), "from_graph"),
         (lambda: decision_flow(np.eye(3), [0, 0, 0]), "prior must be"),
         (lambda: FLOW.marginal(2), "from 0 to 1"),
         (lambda: FLOW.log_prob([[0, 3]]), r"paths\[0, 1\] is 3"),

@@ -36,8 +36,7 @@ for name, job, slow in [
     register(f"chain {name}", target=2, slow=slow)(functools.partial(beside_plain, *job))
 
 
-@register("chain 64 targets on 2,000 dense states, 50 steps", target=10)
-def many_targets(backend, states=2000, steps=50):
+def many_targets(peer, backend, states=2000, steps=50):
     """Both recursions, for the start law of every flow."""
     kernel, initial = dense_kernel(states), np.full(states, 1 / states)
     prior = dfgpu.MarkovChain(initial, kernel, steps)
@@ -49,9 +48,13 @@ def many_targets(backend, states=2000, steps=50):
     def plain(target):
         return initial * plain_chains.desirabilities(initial, kernel, steps, target)[0]
 
-    loops = {"a loop of dfgpu": solve, "a loop of NumPy": plain}
-    theirs = {name: lambda one=one: [*map(one, targets)] for name, one in loops.items()}
-    return Sides(lambda: solve(targets), theirs)
+    one = plain if peer == "NumPy" else solve
+    return Sides(lambda: solve(targets), {f"a loop of {peer}": lambda: [*map(one, targets)]})
+
+
+for peer, target in [("dfgpu", 10), ("NumPy", 2)]:
+    name = f"chain 64 targets on 2,000 dense states, 50 steps, against a loop of {peer}"
+    register(name, target=target)(functools.partial(many_targets, peer))
 
 
 def beside_pot(states, width, steps, backend, tolerance=1e-9):

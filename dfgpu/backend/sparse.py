@@ -1,4 +1,4 @@
-"""A sparse matrix times a batch of vectors, by the device's own sparse library."""
+"""Sparse work, which each device does in its own way: matrix products, and patching an array."""
 
 import itertools
 from collections.abc import Callable
@@ -22,10 +22,27 @@ def sparse_product(backend: Backend, matrix: Any) -> Product | None:
     return _in_bands(backend, matrix) if backend.xp is np else None
 
 
+def patched(
+    backend: Backend, values: Array, mask: Array, function: Callable[..., Array], *inputs: Array
+) -> Array:
+    """Flat `values`, free to be overwritten, with an elementwise `function` where `mask` holds.
+
+    The host picks out those entries. A device would have to wait to count them, so it does all.
+    """
+    if backend.xp is not np:
+        return backend.xp.where(mask, function(*inputs), values)
+    places = np.flatnonzero(mask)
+    values[places] = function(*(one.take(places) for one in inputs))
+    return values
+
+
 def _in_bands(backend: Backend, matrix: Any) -> Product:
     """SciPy multiplies on one thread, so each thread takes bands of rows with equal entries."""
-    rows, entries = matrix.shape[0], 8 * backend.piece
-    cuts = np.unique([0, *np.searchsorted(matrix.indptr, range(0, matrix.nnz, entries)), rows])
+    rows, count = matrix.shape[0], 1
+    if matrix.nnz > 2 * backend.piece:
+        count = -(-matrix.nnz // (8 * backend.piece * backend.threads)) * backend.threads
+    firsts = np.searchsorted(matrix.indptr, np.arange(count) * matrix.nnz // count)
+    cuts = np.unique([*firsts, rows])
     bands = [(slice(*ends), _band(matrix, *ends)) for ends in itertools.pairwise(cuts.tolist())]
 
     def product(vectors: Array) -> Array:

@@ -17,6 +17,7 @@ from dfgpu.flow.kernels import (
     Labels,
     checked_laws,
     checked_sparse_kernel,
+    is_networkx,
     random_walk,
     sources_of,
     start_law,
@@ -47,6 +48,8 @@ def _checked_kernel(name: str, given: Any) -> Any:
 
 def _checked_kernels(given: Any, steps: int | None) -> tuple[list[Any], int | None]:
     """CSR or (members, sources, targets) arrays, for all steps or for each; and the batch."""
+    if is_networkx(given):
+        raise DfgpuError("transitions is a graph; use MarkovChain.from_graph(graph, steps)")
     if callable(given):
         if steps is None:
             raise DfgpuError("with transitions as a function of t, say how many steps: steps=...")

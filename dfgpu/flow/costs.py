@@ -25,7 +25,7 @@ class StateCosts:
         times = range(prior.steps)
         if callable(given):
             costs = [self._checked(given(t)) for t in times]
-        elif isinstance(given, Sequence) and given and np.ndim(given[0]) == 1:
+        elif isinstance(given, Sequence) and given and self._checked(given[0]).ndim == 1:
             costs = [self._checked(cost) for cost in given]
         elif (whole := self._checked(given)).ndim < 2:
             costs = [whole] * prior.steps

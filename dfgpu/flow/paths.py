@@ -69,10 +69,17 @@ def run_legs(
     # Held time by time, so that each step writes whole rows; the result is a turned view.
     out = backend.empty((members, len(times) if whole_paths else 1, len(rows)), xp.int64)
 
+    def chains_of(*ends: int) -> tuple[Streams, Array]:
+        some, part = slice(*ends[:2]), slice(*ends[2:])
+        streams = Streams.for_rows(backend, key, range(members)[some], rows[part])
+        return streams, member_of_chains(backend, some, part)
+
+    # Legs often share their pieces, and beside whole paths this takes little memory.
+    known = functools.lru_cache(maxsize=64 if whole_paths else 0)(chains_of)
+
     def run(piece: tuple[slice, slice], leg: list[SizedMover], done: int, share: float) -> None:
         some, part = piece
-        streams = Streams.for_rows(backend, key, range(members)[some], rows[part])
-        member = member_of_chains(backend, some, part)
+        streams, member = known(some.start, some.stop, part.start, part.stop)
         shape = (some.stop - some.start, part.stop - part.start)
         if done:
             state = xp.reshape(out[some, done if whole_paths else 0, part], (-1,))

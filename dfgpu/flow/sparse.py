@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dfgpu.backend import Array, spans
-from dfgpu.backend.sparse import Product, sparse_product
+from dfgpu.backend.sparse import Product, patched, sparse_product
 from dfgpu.flow.arithmetic import Arithmetic, safe_log
 from dfgpu.flow.draw import draw
 from dfgpu.flow.prior import Mover, SizedMover
@@ -58,7 +58,8 @@ class SparseStep:
     def mover(self, desirability: Array, chains: int) -> SizedMover:
         """A chain weighs a short row itself; a long row is totalled once for all chains."""
         lengths, longer = self._lengths
-        tabled = desirability.shape[0] * longer + 4 * chains * (longer > 0)
+        searched = chains * (1 + 8 * longer / self._matrix.nnz) * (longer > 0)
+        tabled = desirability.shape[0] * longer + searched
         width = int(lengths[np.argmin(chains * lengths + tabled)])
         split = self._split
         if split is None or split.width != width:
@@ -108,8 +109,8 @@ class _SplitRows:
         return move
 
     def mover(self, desirability: Array) -> SizedMover:
-        xp = self._arithmetic.backend.xp
-        nbytes = 8 * desirability.size
+        backend = self._arithmetic.backend
+        xp, nbytes = backend.xp, 8 * desirability.size
         if self._long is None:
             return SizedMover(self._short_mover(desirability), self.width, nbytes)
         laws = self._long.laws(desirability)
@@ -119,7 +120,8 @@ class _SplitRows:
 
         def move(member: Array, state: Array, uniform: Array) -> list[Array]:
             place = xp.take(self._place, state)
-            far = laws.draw(member, xp.maximum(place, 0), uniform)
-            return [xp.where(place >= 0, far, short(member, state, uniform)[0])]
+            (near,), row = short(member, state, uniform), xp.maximum(place, 0)
+            return [patched(backend, near, place >= 0, laws.draw, member, row, uniform)]
 
-        return SizedMover(move, self.width, nbytes + 8 * laws.totals.size)
+        # The largest pieces, as the search is many calls on the few chains in long rows.
+        return SizedMover(move, self.width // 8, nbytes + 8 * laws.totals.size)
