@@ -87,7 +87,10 @@ class Race:
             if abs(row["seconds"] / self.seconds - 1) < _NEAR_ENOUGH:
                 break
         # The row shows its own seconds, so a little lateness is no reason to drop it.
-        return row if row["seconds"] < _PATIENCE * self.seconds else None
+        if row["seconds"] < _PATIENCE * self.seconds:
+            return row
+        timely = [row["samples"] for row in curve if row["seconds"] <= self.seconds]
+        return point(max(timely), scored=True) if timely else None
 
     def _point(self, name: str, draw: Draw, setup: float, count: int, *, scored: bool) -> Row:
         rows, fastest = [], math.inf
