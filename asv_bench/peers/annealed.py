@@ -15,7 +15,11 @@ CHAINS = 2048
 
 
 def thrml_sweeps(model, sweeps):
-    """Block Gibbs over a greedy colouring at beta = 1, compiled beforehand."""
+    """Block Gibbs over a greedy colouring at beta = 1, compiled beforehand.
+
+    A complete graph needs a block for each spin, which is too slow to compile. There THRML is let
+    off with one block: the wrong law, but the same updates with the least overhead.
+    """
     import jax
     import networkx as nx
     import thrml
@@ -26,6 +30,8 @@ def thrml_sweeps(model, sweeps):
     arrays = map(jax.numpy.asarray, (model.linear, model.couplings, 1.0))
     graph = nx.Graph(model.edges.tolist())
     colours = nx.bipartite.color(graph) if nx.is_bipartite(graph) else nx.greedy_color(graph)
+    if nx.density(graph) == 1:
+        colours = dict.fromkeys(colours, 0)
     blocks = [
         thrml.Block([nodes[site] for site in sorted(colours) if colours[site] == colour])
         for colour in set(colours.values())
@@ -67,7 +73,7 @@ def update_rate(make, sweeps, backend):
 
 for name, make, sweeps in [
     ("32x32 +-J", functools.partial(dfgpu.lattice, (32, 32), couplings="pm"), 128),
-    ("dense N=200", functools.partial(dfgpu.sherrington_kirkpatrick, 200), 64),
+    ("dense N=200", functools.partial(dfgpu.sherrington_kirkpatrick, 200), 32),
     (
         "9x10x11 torus in fields",
         functools.partial(
