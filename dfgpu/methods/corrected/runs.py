@@ -47,7 +47,7 @@ class Runner:
 
     @property
     def _chains(self) -> int:
-        most = min(self.guide.chains, MAX_ELEMENTS // 8 // (self.target.num_spins + 1))
+        most = min(self.guide.chains, MAX_ELEMENTS // 2 // (self.target.num_spins + 1))
         return max(1 << max(most, 1).bit_length() - 1, self.guide.population)
 
     def tasks(self, blocks: range) -> list[Task]:
