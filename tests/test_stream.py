@@ -145,6 +145,13 @@ def test_merged_distributions_are_those_of_all_the_values(parts):
         assert counts.sum() == len(row)
 
 
+def test_whole_numbers_are_tallied_as_their_floats_are():
+    values = np.random.default_rng(0).binomial([[3], [255]], 0.5, (2, 70_000)) - 128
+    values[0, 0], values[1, 0] = -128, 127
+    counted, plain = (Running.of(values.astype(dtype)) for dtype in ("int8", "float64"))
+    np.testing.assert_allclose(counted.table, plain.table, rtol=1e-9)
+
+
 @pytest.mark.parametrize(
     "key",
     [5, -1, np.s_[90:110], np.s_[::-7], np.s_[10:5], np.s_[240:999, 2], np.s_[..., -1], np.s_[3, 4],

@@ -101,7 +101,7 @@ def planning(backend):
         lines.append(f"{name} per sample: {figures}")
     energies = dfgpu.sample(case("5x5", backend)[0], 1 << 22).energies[None]
     start = time.perf_counter()
-    Running.of(energies), Running.of(energies.astype(int))
+    Running.of(energies), Running.of(energies.astype("int8"))
     lines.append(f"statistics per sample: {(time.perf_counter() - start) / energies.size:.1e} s")
     with contextlib.ExitStack() as stack:
         client, start = started(stack, 1), time.process_time()

@@ -1,5 +1,6 @@
 """Moments and histograms that are gathered a part at a time, and merge without loss."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,7 @@ import numpy as np
 from dfgpu.backend import spans
 
 BINS = 512
-_PIECE = 1 << 15
+_PIECE = 1 << 16
 
 
 class Distribution(NamedTuple):
@@ -39,13 +40,22 @@ def _grid(lowest: np.ndarray, highest: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return width, np.floor(lowest / width)
 
 
-def _count(bins: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """(members, BINS) from each member's bin numbers."""
+def _count(bins: np.ndarray, weights: np.ndarray | None = None, size: int = BINS) -> np.ndarray:
+    """(members, size) from each member's bin numbers."""
     members = len(bins)
     if members > 1:
-        bins = bins + BINS * np.arange(members)[:, None]
+        bins = bins + size * np.arange(members)[:, None]
     flat = None if weights is None else weights.ravel()
-    return np.bincount(bins.ravel(), flat, members * BINS).reshape(members, BINS)
+    return np.bincount(bins.ravel(), flat, members * size).reshape(members, size)
+
+
+def _levels(values: np.ndarray, lowest: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each member's whole numbers as `count` levels from `lowest`, and how often each occurs."""
+    members, rows = values.shape
+    times = np.zeros((members, count))
+    for some, part in itertools.product(spans(members, _PIECE // rows), spans(rows, _PIECE)):
+        times[some] += _count(np.subtract(values[some, part], lowest, dtype=np.intp), size=count)
+    return np.broadcast_to(lowest + np.arange(count), times.shape), times
 
 
 @dataclass(frozen=True)
@@ -60,24 +70,30 @@ class Running:
     def of(cls, values: np.ndarray) -> Self:
         """From `values` (members, rows), with at least one row."""
         members, rows = values.shape
-        table = np.zeros((members, cls.WIDTH))
-        table[:, :4] = np.column_stack(
-            [values.min(axis=1), values.max(axis=1), values.mean(axis=1), np.full(members, rows)]
-        )
-        width, first = _grid(table[:, :1], table[:, 1:2])
-        for some in spans(members, _PIECE // rows):
-            for part in spans(rows, _PIECE):
-                piece = values[some, part].astype(np.float64)
-                scaled = piece * (1 / width[some])
-                np.floor(scaled, out=scaled)
-                scaled -= first[some]
-                table[some, 8:] += _count(scaled.astype(np.intp))
-                piece -= table[some, 2:3]
-                with np.errstate(over="ignore", invalid="ignore"):
-                    squares = np.multiply(piece, piece, out=scaled)
-                    pairs = [(piece, piece), (piece, squares), (squares, squares)]
-                    for power, pair in enumerate(pairs, 2):
-                        table[some, 3 + power] += np.einsum("ij,ij->i", *pair)
+        table, times = np.zeros((members, cls.WIDTH)), None
+        table[:, 0], table[:, 1], table[:, 3] = values.min(axis=1), values.max(axis=1), rows
+        levels = table[:, 1].max() - table[:, 0].min() + 1
+        if values.dtype.kind == "i" and levels < rows:
+            values, times = _levels(values, int(table[:, 0].min()), int(levels))
+        table[:, 2] = np.average(values, axis=1, weights=times)
+        (width, first), length = _grid(table[:, :1], table[:, 1:2]), values.shape[1]
+        for some, part in itertools.product(
+            spans(members, _PIECE // length), spans(length, _PIECE)
+        ):
+            piece, weights = values[some, part], None if times is None else times[some, part]
+            bins = piece * (1 / width[some])
+            np.floor(bins, out=bins)
+            bins -= first[some]
+            # A level that a member never takes may lie outside its bins.
+            inside = bins if times is None else np.clip(bins, 0, BINS - 1)
+            table[some, 8:] += _count(inside.astype(np.intp), weights)
+            with np.errstate(over="ignore", invalid="ignore"):
+                distance = piece - table[some, 2:3]
+                squares = np.multiply(distance, distance, out=bins)
+                weighted = squares if weights is None else squares * weights
+                table[some, 5] += weighted.sum(axis=1)
+                table[some, 6] += np.einsum("ij,ij->i", weighted, distance)
+                table[some, 7] += np.einsum("ij,ij->i", weighted, squares)
         return cls(table)
 
     @property

@@ -1,6 +1,6 @@
 """States as bits. With w bits a digit, bit j of variable i is bit i w + j of a row's bytes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,9 @@ def bytes_per_state(model: Model) -> int:
     return max(-(-model.num_variables * bits_per_digit(model) // 8), 1)
 
 
-def _sum(xp: Namespace, values: Array, axis: int, largest: int) -> Array:
-    """In the narrowest type that holds the sum, since widening costs more than adding."""
-    bound = max(values.shape[axis], 1) * largest
-    return xp.sum(values, axis=axis, dtype=getattr(xp, np.min_scalar_type(-bound - 1).name))
+def _sum_type(xp: Namespace, terms: int, largest: int) -> Any:
+    """The narrowest that holds the sum, since widening costs more than adding."""
+    return getattr(xp, np.min_scalar_type(-max(terms, 1) * largest - 1).name)
 
 
 def pack(model: Model, states: Array, backend: Backend, *, keep_bits: bool = True) -> Packed:
@@ -40,7 +39,8 @@ def pack(model: Model, states: Array, backend: Backend, *, keep_bits: bool = Tru
     xp, width = backend.xp, bits_per_digit(model)
     members, count, variables = states.shape
     bits = backend.full((members, bytes_per_state(model) * keep_bits, count), 0, xp.uint8)
-    row_sums = backend.empty((members, count), xp.int64)
+    largest = (1 << width) - 1
+    row_sums = backend.empty((members, count), _sum_type(xp, variables, largest))
     shifts = backend.arange(width, dtype=states.dtype)[:, None]
     weights = backend.asarray(1 << np.arange(8, dtype=np.uint8)[:, None])
     whole, spare = divmod(variables * width, 8)
@@ -58,17 +58,17 @@ def pack(model: Model, states: Array, backend: Backend, *, keep_bits: bool = Tru
 
     def pack_piece(piece: tuple[slice, slice]) -> Array:
         some, rows = piece
-        values, largest = states[some, rows, :].mT, (1 << width) - 1
+        values = states[some, rows, :].mT
         if keep_bits:
             pack_bits(values, some, rows)
-        row_sums[some, rows] = xp.astype(_sum(xp, values, 1, largest), xp.int64)
-        return xp.astype(_sum(xp, values, 2, largest), xp.int64)
+        row_sums[some, rows] = xp.sum(values, axis=1, dtype=row_sums.dtype)
+        return xp.sum(values, axis=2, dtype=_sum_type(xp, values.shape[2], largest))
 
     chains = max(16 * backend.piece // (variables * width + 8), _FEWEST_ROWS)
     pieces = chain_pieces(backend, members, count, chains)
     variable_sums = backend.full((members, variables), 0, xp.int64)
     for (some, _), sums in zip(pieces, backend.map(pack_piece, pieces), strict=True):
-        variable_sums[some, :] += sums
+        variable_sums[some, :] += xp.astype(sums, xp.int64)
     return Packed(bits, row_sums, variable_sums)
 
 
