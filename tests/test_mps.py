@@ -131,9 +131,9 @@ def test_an_open_glass_agrees_with_kac_ward():
 
 
 def test_chi_rises_until_a_critical_torus_agrees_with_kaufman():
-    sampler = solve(dfgpu.lattice((13, 16), periodic=True), 0.4407)
-    assert sampler.plan.details["chi"] > 16 and sampler.ess > 0.99
-    assert agrees(sampler, kaufman((13, 16), 0.4407))
+    sampler = solve(dfgpu.lattice((15, 16), periodic=True), 0.4407)
+    assert sampler.plan.details["chi"] > 32 and sampler.ess > 0.99
+    assert agrees(sampler, kaufman((15, 16), 0.4407))
 
 
 def test_error_bars_are_true():
@@ -142,6 +142,13 @@ def test_error_bars_are_true():
     results = [sampler.sample(500, seed=seed) for seed in range(150)]
     scores = np.array([(result.log_z - log_z) / result.log_z_error for result in results])
     assert np.mean(np.abs(scores) < 2) > 0.88 and 0.75 < np.sqrt(np.mean(scores**2)) < 1.25
+
+
+def test_error_bars_allow_for_the_rare_heavy_weights_of_an_ordered_magnet():
+    sampler = solve(dfgpu.lattice((12, 12), periodic=True), 0.6, chi=12)
+    results = [sampler.sample(256, seed=seed) for seed in range(100)]
+    misses = [abs(r.log_z - kaufman((12, 12), 0.6)) > 2 * r.log_z_error for r in results]
+    assert np.mean(misses) < 0.1
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def time_per_spin(backend):
     for side in (64, 128, 256):
         options = {"method": "mps", "chi": 8, "check": False, "backend": backend}
         sampler = dfgpu.solve(glass(side), **options)
-        n = 2 * sampler.backend.threads * sampler.block
+        n = sampler.backend.threads * sampler.guide.chains
         seconds = timed(functools.partial(sampler.sample, n))[1]
         lines.append(f"{side}x{side} {seconds / n / side**2 * 1e9:.1f} ns")
     return ", ".join(lines)
@@ -79,11 +79,13 @@ def time_per_spin(backend):
 
 @register("mps error bars", slow=True)
 def error_bars(backend):
-    model, ring = glass(24), dfgpu.lattice((10, 10), periodic=True)
+    model, magnet = glass(24), dfgpu.lattice((16, 16))
+    ring = dfgpu.lattice((12, 12), periodic=True)
     cases = {
         "24x24 glass": (model, 1.0, None, kac_ward(model, (24, 24), 1.0)),
         "the same at chi = 4": (model, 1.0, 4, kac_ward(model, (24, 24), 1.0)),
-        "10x10 critical torus": (ring, 0.4407, None, kaufman((10, 10), 0.4407)),
+        "12x12 critical torus": (ring, 0.4407, None, kaufman((12, 12), 0.4407)),
+        "16x16 ordered magnet": (magnet, 0.6, None, kac_ward(magnet, (16, 16), 0.6)),
     }
     return "; ".join(
         f"{name}: "
@@ -107,7 +109,7 @@ def hard_models(seeds):
 @register("mps hard cases", slow=True)
 def hard_cases(backend):
     scores, gaps, refused = [], [], 0
-    for model, beta in hard_models(range(3)):
+    for model, beta in hard_models(range(2)):
         exact = dfgpu.solve(model, beta=beta, method="growth", backend=backend)
         try:
             result = dfgpu.sample(model, 2000, beta=beta, method="mps", backend=backend)

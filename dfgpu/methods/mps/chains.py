@@ -45,7 +45,8 @@ class Chains(Proposal):
         self._rows = [[backend.asarray(cell) for cell in row] for row in found.rows]
         self._dtype = self._rows[0][0].dtype
         self._above = [backend.asarray(bonds, self._dtype) for bonds in found.above]
-        self._slot_of = backend.asarray(found.grid.slot_of)
+        cell_of, bit_of = np.divmod(found.grid.slot_of, found.grid.spins.shape[2])
+        self._cell_of, self._bit_of = map(backend.asarray, (cell_of, bit_of.astype(np.int8)))
         self._tiny = float(backend.xp.finfo(self._dtype).smallest_normal)
         self._stride = max(int(min(-math.log(self._tiny), 300) / fall), 1)
         widest = max(cell.shape[-1] for row in found.rows for cell in row)
@@ -61,8 +62,9 @@ class Chains(Proposal):
             return draw(backend, weights, uniforms(cell - cell % _RUN)[cell % _RUN, :])
 
         path, log_q = self._walk(members, count, choose)
-        bits = xp.stack([path >> slot & 1 for slot in range(self._grid.spins.shape[2])], axis=1)
-        digits = xp.take(xp.reshape(bits, (-1, size, count)), self._slot_of, axis=0)
+        digits = xp.take(xp.reshape(path, (-1, size, count)), self._cell_of, axis=0)
+        digits >>= self._bit_of[:, None, None]
+        digits &= 1
         return xp.permute_dims(digits, (1, 0, 2)), log_q
 
     def log_prob(self, members: slice, digits: np.ndarray) -> Array:

@@ -51,6 +51,12 @@ class Pilot(NamedTuple):
         """Of the worst member."""
         return float(self.estimate(warmth).ess.min())
 
+    def tail(self) -> float:
+        """The largest relative deviation of a weight, times its share of all their scatter."""
+        weights, _ = relative_weights(Backend(), self.log_weights())
+        squares = np.square(weights / weights.mean(axis=1, keepdims=True) - 1)
+        return float((squares.max(axis=1) ** 1.5 / (squares.sum(axis=1) + 1e-300)).max())
+
     def pattern(self) -> np.ndarray:
         """(members, N): each spin's usual sign, once the draws are flipped to match the first."""
         spins = (2 * self.digits[:, :, :31] - 1).astype(np.float64)

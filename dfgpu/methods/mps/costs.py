@@ -7,6 +7,7 @@ from dfgpu.methods.mps.cells import Grid
 
 # Flops of one sweep, past which chi is raised only on request.
 _MOST_WORK = 1.5e12
+_SMALL_WORK = 2.5e10
 PILOT, CHALLENGERS, CHECKED = 256, 128, 1024
 
 
@@ -24,7 +25,10 @@ def sweep_work(grid: Grid, chi: int) -> float:
 def bond_sizes(grid: Grid, most: int | None) -> list[int]:
     """8, 12, 16, 24 and so on, up to `most` or else to the limit on work."""
     top = min(widest_bond(grid), most or math.inf)
-    sizes = [8 if grid.crossing == 1 else 16]
+    # Folding multiplies the bond that is needed. Only a large torus gains by starting lower.
+    sizes = [
+        8 * grid.crossing if sweep_work(grid, 32) < _SMALL_WORK else min(8 * grid.crossing, 16)
+    ]
     while sizes[-1] < top:
         larger = sizes[-1] + (1 << sizes[-1].bit_length() - 2)
         if most is None and len(sizes) > 2 and sweep_work(grid, larger) > _MOST_WORK:
@@ -37,7 +41,7 @@ def chains_per_piece(backend: Backend, grid: Grid, chi: int) -> int:
     """Enough that threads seldom wait on Python, and few enough to keep a row's sums at hand."""
     by_step = 8 * backend.piece // (chi * grid.states)
     by_row = 128 * backend.piece // (chi * grid.spins.shape[1])
-    by_state = min(4096 * backend.piece, 1 << 30) // grid.spins.size
+    by_state = min(10_000 * backend.piece, 1 << 30) // grid.spins.size
     most = max(min(by_step, by_row, by_state, backend.piece // 8), PILOT)
     return 1 << most.bit_length() - 1
 

@@ -24,6 +24,8 @@ _MILD = 6.5
 # Where cuts drop less than this, the rounding of float32 may be the larger error.
 _SINGLE_ROUNDED = 1e-4
 _MOST_MISSED = 1e-5
+# The error that unmet states may leave, in particles; and in units of a pilot's tail.
+_UNSEEN, _TAILS = 0.6, 8.0
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,10 @@ class Trial:
     def attempt(self, least_ess: float, least_log_z: np.ndarray, check: bool) -> Attempt:
         target, guide = self._target, self._guide
         particles = costs.CHECKED * (1 if self.ess > 0.5 else 8)
-        if self.warmth.min() < 1 or (self._reach > _MILD and self.dropped):
-            # Cold weights are even but for rare states, and a run may meet none of those.
-            guide.unseen = 0.6
+        # Weights may be even but for rare states, of which a short run meets none. That is the rule
+        # when cold; otherwise, a few draws that make most of the scatter give it away.
+        cold = self.warmth.min() < 1 or (self._reach > _MILD and self.dropped > 0)
+        guide.unseen = _UNSEEN if cold else min(_TAILS * self.pilot.tail(), _UNSEEN)
         if not check or self.ess < least_ess / 2:
             return Attempt(guide, self._details(), costs.CHECKED, least_ess)
         witness, _ = self._swept(self._grid.turned(), "cross-checking")
