@@ -145,6 +145,15 @@ def test_a_batch_equals_its_members(backend, scan):
         assert fits_law(paths[k, :, 5], alone.marginal(5))
 
 
+def test_marginals_and_correlations_match_enumeration():
+    model = dfgpu.lattice((3, 4), couplings="gaussian", fields="uniform")
+    sampler = dfgpu.solve(model, beta=0.7, evidence={2: -1}, method="metropolis")
+    law = boltzmann(model, 0.7, {2: -1})
+    pairs = law.states[:, model.edges[:, 0]] * law.states[:, model.edges[:, 1]]
+    np.testing.assert_allclose(sampler.marginals()[:, 1], law.probs @ (law.states > 0), atol=1e-12)
+    np.testing.assert_allclose(sampler.correlations(), law.probs @ pairs, atol=1e-12)
+
+
 def test_a_job_over_budget_is_refused_with_its_bytes():
     with pytest.raises(dfgpu.TooLargeError, match=r"needs .*GB \([\d,]+ bytes\).* 1 GB"):
         dfgpu.sample(dfgpu.lattice((4, 7)), 10, method="metropolis", memory="1GB")

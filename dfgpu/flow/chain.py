@@ -27,7 +27,6 @@ from dfgpu.flow.prior import Edges, SizedMover, Stage, path_log_probs
 from dfgpu.flow.sparse import SparseStep
 from dfgpu.models.inputs import is_sparse
 
-__all__ = ["MarkovChain", "checked_laws"]
 MAX_STEPS = 10**7
 
 

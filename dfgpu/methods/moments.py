@@ -1,48 +1,60 @@
 """Marginals and pair moments of a joint law that is held as one table."""
 
 import functools
-from collections.abc import Sequence
+import math
 
 import numpy as np
 
 from dfgpu.backend import Array, Backend
-from dfgpu.flow.tables import Table
 from dfgpu.models import Model
+
+# A law this small is multiplied by a table of all its digits; a larger one is cut in halves first.
+_SMALL = 1 << 10
 
 
 @functools.lru_cache(maxsize=64)
-def _digits(sizes: tuple[int, ...]) -> np.ndarray:
+def _values(backend: Backend, shape: tuple[int, ...], lowest: int, spacing: int) -> Array:
     """(joint values, variables)"""
-    return np.indices(sizes).reshape(len(sizes), int(np.prod(sizes))).T
+    digits = np.indices(shape, dtype=float).reshape(len(shape), math.prod(shape))
+    return backend.asarray(digits.T * spacing + lowest)
 
 
-def _halves(backend: Backend, law: Table, sizes: Sequence[int]) -> tuple[Array, list[np.ndarray]]:
-    """The law as a matrix (members, slow half, fast half), and each half's digits."""
-    shape, cut = tuple(sizes[v] for v in law.scope), len(law.scope) // 2
-    digits = [_digits(shape[:cut]), _digits(shape[cut:])]
-    return backend.xp.reshape(law.values, (-1, len(digits[0]), len(digits[1]))), digits
+@functools.lru_cache(maxsize=64)
+def _indicators(backend: Backend, shape: tuple[int, ...], width: int) -> Array:
+    """(joint values, variables * width)"""
+    digits = _values(Backend(), shape, 0, 1)
+    return backend.asarray(1.0 * (digits[:, :, None] == np.arange(width)).reshape(len(digits), -1))
 
 
-def marginals_of(backend: Backend, law: Table, sizes: Sequence[int], width: int) -> Array:
-    """(members, variables of the scope, width), padded with zeros."""
-    xp, (matrix, digits) = backend.xp, _halves(backend, law, sizes)
-    parts = []
-    for axis, half in zip((2, 1), digits, strict=True):
-        sums = xp.sum(matrix, axis=axis)
-        if half.shape[1] == 1:
-            padding = backend.full((sums.shape[0], width - len(half)), 0.0)
-            parts += [sums, padding]
-        else:
-            chosen = (half[:, :, None] == np.arange(width)).reshape(len(half), -1)
-            parts.append(sums @ backend.asarray(chosen.astype(float)))
-    return xp.reshape(xp.concat(parts, axis=1), (matrix.shape[0], len(law.scope), width))
+def _halves(
+    backend: Backend, law: Array, shape: tuple[int, ...]
+) -> tuple[Array, list[tuple[Array, tuple[int, ...]]]]:
+    """The law as a matrix (members, slow half, fast half), and each half's own law and shape."""
+    xp, cut = backend.xp, len(shape) // 2
+    matrix = xp.reshape(law, (law.shape[0], math.prod(shape[:cut]), -1))
+    return matrix, [(xp.sum(matrix, axis=2), shape[:cut]), (xp.sum(matrix, axis=1), shape[cut:])]
 
 
-def pair_moments(backend: Backend, law: Table, sizes: Sequence[int], model: Model) -> Array:
-    """The mean of v_i v_j for all i and j of the scope, (members, variables, variables)."""
-    xp, (matrix, digits) = backend.xp, _halves(backend, law, sizes)
-    slow, fast = (backend.asarray(model.values(half).astype(float)) for half in digits)
+def marginals_of(backend: Backend, law: Array, shape: tuple[int, ...], width: int) -> Array:
+    """From (members, joint values) to (members, variables, width), padded with zeros."""
+    xp, members = backend.xp, law.shape[0]
+    if len(shape) == 1:
+        return xp.concat([law, backend.full((members, width - shape[0]), 0.0)], axis=1)[:, None, :]
+    if law.shape[1] * width <= _SMALL or not shape:
+        return xp.reshape(law @ _indicators(backend, shape, width), (members, len(shape), width))
+    halves = _halves(backend, law, shape)[1]
+    return xp.concat([marginals_of(backend, *half, width) for half in halves], axis=1)
+
+
+def pair_moments(backend: Backend, law: Array, shape: tuple[int, ...], model: Model) -> Array:
+    """The mean of v_i v_j for every i and j, (members, variables, variables)."""
+    xp, coding = backend.xp, (model.lowest, model.spacing)
+    if law.shape[1] <= _SMALL or len(shape) == 1:
+        values = _values(backend, shape, *coding)
+        return (values.T * law[:, None, :]) @ values
+    matrix, halves = _halves(backend, law, shape)
+    slow, fast = (_values(backend, half, *coding) for _, half in halves)
+    upper, lower = (pair_moments(backend, *half, model) for half in halves)
     across = slow.T @ (matrix @ fast)
-    upper = [(slow.T * xp.sum(matrix, axis=2)[:, None, :]) @ slow, across]
-    lower = [across.mT, (fast.T * xp.sum(matrix, axis=1)[:, None, :]) @ fast]
-    return xp.concat([xp.concat(upper, axis=2), xp.concat(lower, axis=2)], axis=1)
+    rows = [xp.concat(row, axis=2) for row in ([upper, across], [across.mT, lower])]
+    return xp.concat(rows, axis=1)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from dfgpu.methods.growth.tree import Tree
 
 NOMINAL_CHAINS = 50_000
-_STEP, _SMALL_PRODUCT = 8e4, 200.0
+_STEP, _SMALL_PRODUCT = 2e5, 200.0
 _BUILT_ENTRY, _MOVED_ENTRY, _MULTIPLY_ADD, _EXPONENTIAL = 3.0, 1.3, 0.046, 7.0
-_USUAL_CHOICES, _MOST_CHOICES = 128, 1 << 20
+_USUAL_CHOICES, _MOST_CHOICES = 256, 1 << 20
 # From this many choices on, a product in logs is tried as a rescaled matmul.
 RESCALED_CHOICES = 32
 _TABULATED_ENTRIES = 1 << 19

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dfgpu.backend import Array
-from dfgpu.flow.arithmetic import Arithmetic, Linear, Rescaled
+from dfgpu.flow.arithmetic import Arithmetic, Rescaled
 from dfgpu.flow.tables import Table, product, summed_to
 from dfgpu.methods.growth.backward import Part
 from dfgpu.methods.growth.steps import Step
@@ -40,12 +40,12 @@ def _operand_laws(
     return laws
 
 
-def _plain(arithmetic: Arithmetic, law: Table) -> tuple[Table, Array]:
+def _plain(arithmetic: Arithmetic, law: Table) -> tuple[Array, Array]:
     """Probabilities, and their total before rounding was taken out of it."""
     xp = arithmetic.backend.xp
     values = xp.exp(law.values) if arithmetic.is_log else law.values
     total = xp.sum(values, axis=1, keepdims=True)
-    return Table(values / xp.where(total > 0, total, 1.0), law.scope), total
+    return values / xp.maximum(total, 1e-300), total
 
 
 def _pass_down(part: Part, model: Model, fat: Arithmetic) -> tuple[Posterior, float]:
@@ -64,13 +64,14 @@ def _pass_down(part: Part, model: Model, fat: Arithmetic) -> tuple[Posterior, fl
             for operand, joint in zip(step.operands, joints, strict=True):
                 sources.update(dict.fromkeys(operand.tables, joint))
                 if operand is step.operands[0] or operand.terms:
+                    shape = tuple(part.sizes[p] for p in operand.scope)
                     plain, total = _plain(arithmetic, joint)
                     totals.append(total)
                 if operand is step.operands[0]:
-                    own = summed_to(Linear(backend), plain, step.group, part.sizes)
-                    singles.append(marginals_of(backend, own, part.sizes, width))
+                    own = xp.sum(xp.reshape(plain, (members, -1, tree.volume(step.group))), axis=1)
+                    singles.append(marginals_of(backend, own, shape[-len(step.group) :], width))
                 if operand.terms:
-                    moments = pair_moments(backend, plain, part.sizes, model)
+                    moments = pair_moments(backend, plain, shape, model)
                     pairs.append(xp.reshape(moments, (members, -1)))
                     names = [tree.variables[p] for p in operand.scope]
                     ends += [(i, j) for i in names for j in names]

@@ -10,7 +10,7 @@ from dfgpu.backend import MAX_ELEMENTS, Backend, format_bytes
 from dfgpu.errors import DfgpuError, TooLargeError, one_of, whole_number
 from dfgpu.flow.arithmetic import Arithmetic, Log, logsumexp, safe_log
 from dfgpu.flow.batching import batch_length
-from dfgpu.flow.chain import checked_laws
+from dfgpu.flow.kernels import checked_laws
 from dfgpu.flow.prior import Edges, Stage, path_log_probs
 from dfgpu.methods.metropolis.blocks import BlockMatrices, block_entries, block_stages, partition
 from dfgpu.methods.metropolis.rule import RULES, Rule

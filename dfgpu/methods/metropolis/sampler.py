@@ -10,7 +10,6 @@ from dfgpu.errors import TooLargeError
 from dfgpu.flow.arithmetic import Linear
 from dfgpu.flow.decision import Flow
 from dfgpu.flow.recursions import table_schedule
-from dfgpu.flow.tables import Table
 from dfgpu.methods.metropolis.prior import Metropolis
 from dfgpu.methods.moments import marginals_of, pair_moments
 from dfgpu.methods.problem import FREE, Problem
@@ -80,15 +79,15 @@ class MetropolisSampler(Sampler):
         return self._result(out, seed)
 
     @functools.cached_property
-    def _law(self) -> Table:
-        count = self.problem.model.num_variables
-        return Table(self.flow.marginal(self.flow.steps), tuple(range(count - 1, -1, -1)))
+    def _law(self) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The final law and its shape, whose axes run from the last variable to the first."""
+        return self.flow.marginal(self.flow.steps), (2,) * self.problem.model.num_variables
 
     def marginals(self) -> np.ndarray:
-        tables = marginals_of(Backend(), self._law, self.problem.model.sizes.tolist(), 2)
+        tables = marginals_of(Backend(), *self._law, 2)
         return np.asarray(self.problem.shown(tables[:, ::-1]))
 
     def correlations(self) -> np.ndarray:
         model = self.problem.model
-        moments = pair_moments(Backend(), self._law, model.sizes.tolist(), model)
+        moments = pair_moments(Backend(), *self._law, model)
         return np.asarray(self.problem.shown(moments[:, ~model.edges[:, 0], ~model.edges[:, 1]]))
