@@ -32,17 +32,23 @@ def solved(model, **options):
     return dfgpu.solve(model, method="importance", **options)
 
 
-@pytest.mark.parametrize("name", PRIORS)
-def test_a_prior_draws_with_the_probability_that_it_states(backend, name):
-    prior = LinearPrior(target_of(GLASS, [0.3, 0.9], backend), name, LONGEST_LOG_ODDS)
-    law, streams = boltzmann(GLASS), Streams.for_rows(backend, 7, range(2), range(20_000))
-    digits, log_q = map(backend.to_numpy, prior.draw(slice(0, 2), streams))
+def assert_draws_as_stated(proposal, states):
+    """For a proposal of two members, given all the states."""
+    backend = proposal.backend
+    streams = Streams.for_rows(backend, 7, range(2), range(20_000))
+    digits, log_q = map(backend.to_numpy, proposal.draw(slice(0, 2), streams))
     for member in range(2):
-        stated = prior.log_prob(member, law.states > 0)
-        indices = law.indices(2 * digits[member].T - 1)
+        stated = proposal.log_prob(member, states > 0)
+        indices = 2 ** np.arange(states.shape[1]) @ digits[member]
         np.testing.assert_allclose(log_q[member], stated[indices], atol=1e-12)
         assert np.exp(stated).sum() == pytest.approx(1)
         assert fits_law(indices, np.exp(stated))
+
+
+@pytest.mark.parametrize("name", PRIORS)
+def test_a_prior_draws_with_the_probability_that_it_states(backend, name):
+    prior = LinearPrior(target_of(GLASS, [0.3, 0.9], backend), name, LONGEST_LOG_ODDS)
+    assert_draws_as_stated(prior, boltzmann(GLASS).states)
 
 
 def test_local_boltzmann_is_the_papers_from_some_corner():
@@ -172,6 +178,17 @@ def test_a_hopeless_prior_is_refused():
     assert solved(model, beta=2, prior="mean-field", check=False).ess > 0.99
     with pytest.raises(dfgpu.DfgpuError, match="cannot vouch.*method 'auto'"):
         solved(model, beta=2, prior="mean-field")
+
+
+def test_a_failed_witness_is_a_refusal(monkeypatch):
+    def refuse(*_):
+        raise dfgpu.DfgpuError("too cold")
+
+    monkeypatch.setattr("dfgpu.methods.annealed.solve", refuse)
+    with pytest.raises(dfgpu.DfgpuError, match="'importance' cannot vouch.*annealing.*too cold"):
+        solved(GLASS, prior="uniform")
+    # A chain's weights are bounded, so it needs no witness.
+    assert solved(dfgpu.chain(50)).ess == pytest.approx(1)
 
 
 def test_rows_do_not_depend_on_batching_or_threads():

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import dfgpu
-from dfgpu.backend import Backend, Streams
-from dfgpu.io.networks import save_network
+from dfgpu.backend import Backend
 from dfgpu.methods.neural.network import Network, NetworkProposal, shapes
 from dfgpu.methods.neural.training import path_log_probs
 from tests.oracles.enumeration import all_states, boltzmann
 from tests.oracles.statistics import fits_law
+from tests.test_importance import assert_draws_as_stated
 
 # Written once, by dfgpu 0.1.0, for SMALL at beta = 1.5. Never write it again.
 VERSION_1 = Path(__file__).parent / "data" / "network_v1.npz"
@@ -41,16 +41,9 @@ def random_network(count, seed):
 
 
 def test_a_network_draws_with_the_probability_that_it_states(backend):
-    networks, law = [random_network(5, seed) for seed in range(2)], boltzmann(SMALL)
+    networks = [random_network(5, seed) for seed in range(2)]
     proposal = NetworkProposal(backend, np.array([3, 0, 4, 1, 2]), networks)
-    streams = Streams.for_rows(backend, 7, range(2), range(20_000))
-    digits, log_q = map(backend.to_numpy, proposal.draw(slice(0, 2), streams))
-    for member in range(2):
-        stated = proposal.log_prob(member, law.states > 0)
-        indices = law.indices(2 * digits[member].T - 1)
-        np.testing.assert_allclose(log_q[member], stated[indices], atol=1e-12)
-        assert np.exp(stated).sum() == pytest.approx(1)
-        assert fits_law(indices, np.exp(stated))
+    assert_draws_as_stated(proposal, boltzmann(SMALL).states)
 
 
 def test_training_scores_paths_as_sampling_does(torch):
@@ -107,7 +100,7 @@ def test_a_saved_batch_with_evidence_gives_the_same_rows(torch, tmp_path):
     model = dfgpu.Qubo(np.triu(np.random.default_rng(3).normal(size=(5, 5))), offset=2.0)
     problem = {"beta": [0.5, -1.0], "evidence": [{0: 1}, {1: 0, 4: 1}]}
     sampler = solved(model, steps=50, **problem)
-    save_network(sampler, tmp_path / "net.npz")
+    dfgpu.save_network(sampler, tmp_path / "net.npz")
     result = solved(model, network=tmp_path / "net.npz", **problem).sample(20_000)
     np.testing.assert_array_equal(result.states, sampler.sample(20_000).states)
     for k in range(2):
@@ -115,7 +108,7 @@ def test_a_saved_batch_with_evidence_gives_the_same_rows(torch, tmp_path):
         assert abs(result.log_z[k] - law.log_z) < 4 * result.log_z_error[k]
         assert fits_law(law.indices(result.states[k, ::4]), law.probs)
     with pytest.raises(dfgpu.DfgpuError, match="already exists"):
-        save_network(sampler, tmp_path / "net.npz")
+        dfgpu.save_network(sampler, tmp_path / "net.npz")
 
 
 def test_version_1_loads_without_torch(backend, monkeypatch):
@@ -191,4 +184,4 @@ def test_refusals(model, options, message):
 
 def test_only_a_neural_sampler_is_saved(tmp_path):
     with pytest.raises(dfgpu.DfgpuError, match="no network to save"):
-        save_network(dfgpu.solve(SMALL), tmp_path / "net.npz")
+        dfgpu.save_network(dfgpu.solve(SMALL), tmp_path / "net.npz")

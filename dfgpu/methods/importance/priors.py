@@ -48,7 +48,7 @@ class LinearPrior(Growing):
         self.ceiling = np.full(target.members, np.inf)
         if name == "local-boltzmann":
             reach = np.abs(fields[:, order])
-            np.add.at(reach, (slice(None), later), np.abs(couplings))
+            np.add.at(reach.T, later, np.abs(couplings.T))
             most = np.logaddexp(reach, -reach) + np.log1p(np.exp(-limit))
             self.ceiling = target.constants + most.sum(axis=1)
 

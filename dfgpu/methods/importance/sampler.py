@@ -42,7 +42,7 @@ def plan(
     paths = power_of_two(whole_number("paths", paths, least=1024, most=1 << 32))
     terms = model.num_variables + len(model.edges)
     memory = problem.members * (300 * terms + ROWS * (model.num_variables + 8))
-    memory += 256 * backend.piece * backend.threads
+    memory += 512 * backend.piece * backend.threads
     backend.require(memory, "method 'importance'", "use a smaller batch")
     work = problem.members * paths * (20.0 * model.num_variables + 4 * len(model.edges))
     details = {"prior": prior, "paths": paths, "check": bool(check)}

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dfgpu.backend import derive_key
-from dfgpu.errors import DfgpuError, TooLargeError
+from dfgpu.errors import DfgpuError
 from dfgpu.flow.arithmetic import logsumexp
 from dfgpu.flow.estimates import Estimate
 from dfgpu.methods.corrected import Target
@@ -41,20 +41,18 @@ class Witness:
     def _sampler(self) -> Sampler:
         target, backend = self._target, self._target.backend
         problem = Problem.of([target.ising(member) for member in range(target.members)])
-        try:
-            chosen = choose(problem, "annealed", backend, {"check": self._check})
-            return solve_planned(problem, chosen, backend)
-        except TooLargeError:
-            raise
-        except DfgpuError as error:
-            raise DfgpuError(
-                f"method {self._method!r} cannot vouch for its answer, because the annealing that "
-                f"checks it failed: {error}"
-            ) from None
+        chosen = choose(problem, "annealed", backend, {"check": self._check})
+        return solve_planned(problem, chosen, backend)
 
     def samples(self, purpose: str, rows: int) -> Result:
         """Of every member; those for different purposes are independent."""
-        return self._sampler.sample(rows, seed=derive_key(0, purpose))
+        try:
+            return self._sampler.sample(rows, seed=derive_key(0, purpose))
+        except DfgpuError as error:
+            raise type(error)(
+                f"method {self._method!r} cannot vouch for its answer, because the annealing that "
+                f"checks it failed: {error}"
+            ) from None
 
     @functools.cached_property
     def _evidence(self) -> Result:

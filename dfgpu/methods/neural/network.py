@@ -80,7 +80,7 @@ class NetworkProposal(Growing):
         stacked = (np.array(part, dtype=np.float64) for part in zip(*networks, strict=True))
         self._stacked = Network(*map(backend.asarray, stacked))
         count, hidden = networks[0].inputs.shape
-        self.chains = max(backend.piece // max(hidden, count // 8, 8), 16)
+        self.chains = max(4 * backend.piece // max(hidden, count // 8, 32), 16)
         self.sweeps = 1 + hidden // 8
 
     def _log_odds(self, members: slice, spins: Array) -> Iterator[tuple[slice, Array]]:

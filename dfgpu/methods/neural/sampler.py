@@ -60,7 +60,8 @@ def plan(
 
     paths, weights = OWN_PATHS + GIVEN_PATHS, count * (count + 2 * hidden)
     memory = problem.members * (24 * weights + (ROWS + _MOST_GIVEN) * (count + 8))
-    memory += 64 * weights + 24 * paths * count * (hidden + 16) + 256 * backend.piece
+    memory += 64 * weights + 24 * paths * count * (hidden + 16)
+    memory += 512 * backend.piece * backend.threads
     backend.require(memory, "method 'neural'", "use fewer hidden units or a smaller batch")
     work = problem.members * (3 * steps * paths + _PATHS) * count * (2.0 * count + 20 * hidden)
     details = {"steps": steps, "hidden": hidden, "check": bool(check)}
