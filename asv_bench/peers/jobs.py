@@ -40,6 +40,8 @@ def closing_with(sides, stack):
 def beside_memory(name, backend):
     (model, n, options), stack = case(name, backend), contextlib.ExitStack()
     paths = new_paths(stack)
+    # Imports are set-up, and would otherwise fall on whichever side runs first.
+    dfgpu.stream(dfgpu.chain(3), 1, next(paths))
     in_memory = {"in memory": lambda: dfgpu.sample(model, n, **options)}
     return closing_with(
         Sides(lambda: dfgpu.stream(model, n, next(paths), **options), in_memory), stack
