@@ -42,7 +42,8 @@ def bin_edges(values: np.ndarray, count: int | None = None) -> np.ndarray:
     low, high = float(values.min()), float(values.max())
     rounding = 1e-9 * max(abs(low), abs(high))
     if high - low <= rounding:
-        return low + np.array([-0.5, 0.5]) * max(1e-3 * abs(low), 0.1)
+        half = max(1e-3 * abs(low), 0.05)
+        return np.array([low - half, low + half])
     gaps = np.diff(np.unique(values))
     gaps = gaps[gaps > rounding]
     bars = min(_MOST_BARS, max(int(2 * (count or values.size) ** 0.5), 5))
