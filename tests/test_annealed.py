@@ -187,6 +187,7 @@ def test_too_short_an_anneal_is_refused_or_claims_nothing():
         (CHAIN, {"sweeps": 0}, "sweeps must be"),
         (CHAIN, {"particles": "many"}, "particles must be"),
         (CHAIN, {"particles": 1 << 24, "memory": "10MB"}, "fewer particles"),
+        (CHAIN, {"beta": 1e20}, "cannot tell the particles' weights apart"),
         (CHAIN, {"beta": 1e308}, "overflows"),
         (dfgpu.potts((2, 2)), {}, "Ising or Qubo"),
         (dfgpu.lattice((50, 50, 50)), {}, "hours of work"),

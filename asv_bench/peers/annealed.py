@@ -132,7 +132,7 @@ for file, convention, published, options in [
     ("maxcut/g05_60.0", "maxcut", -536, {"beta": 5}),
     ("qubo/bqp50-1.sparse", "biqmac", -2098, {"beta": 1}),
     ("maxcut/t3g5_5555", "maxcut", -10933215, {"beta": 1e-4}),
-    ("maxcut/G1.txt", "maxcut", -11624, {"beta": 3, "sweeps": 400, "check": False}),
+    ("maxcut/G1.txt", "maxcut", -11624, {"beta": 3, "sweeps": 200, "check": False}),
 ]:
     job = functools.partial(lowest_energy, file, convention, published, options)
     register(f"annealed optimum {Path(file).stem}", slow="G1" in file or "t3g" in file)(job)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dfgpu.backend import Backend
-from dfgpu.errors import TooLargeError, whole_number
+from dfgpu.errors import DfgpuError, TooLargeError, whole_number
 from dfgpu.methods.annealed.blocks import Layout
 from dfgpu.methods.annealed.guide import POPULATION, Annealing, Landscape
 from dfgpu.methods.annealed.schedule import SWEEPS_PER_STAGE, Profile, rough_length
@@ -23,6 +23,7 @@ PARTICLES = FEWEST_POPULATIONS * POPULATION
 # In units of `Layout.cost`, for one member: a run that is over in a moment; the longest run that
 # a CPU goes on to unasked; and the longest that it starts with.
 _BRIEF, _LONG, _LONGEST = 2.0**27, 2.0**36, 2.0**42
+_MOST_REACH = 1e13
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def plan(
     """`sweeps` and `particles` fix the length and the size of a run; what is not fixed may grow."""
     target = Target(problem, backend, "annealed")
     count, num_edges = target.num_spins, len(target.edges)
+    reach = np.abs(np.hstack([target.fields, target.couplings])).sum(axis=1).max()
+    if reach > _MOST_REACH:
+        raise DfgpuError(
+            f"beta times the coefficients adds up to {reach:.3g}, where float64 cannot tell the "
+            f"particles' weights apart; use a beta that keeps it under {_MOST_REACH:.0e}"
+        )
     fixed = particles is not None
     asked = whole_number("particles", particles, least=1, most=1 << 24) if fixed else PARTICLES
     particles = max(power_of_two(asked), PARTICLES)

@@ -54,7 +54,7 @@ def _hot_spread(target: Target) -> np.ndarray:
 
 def rough_length(target: Target) -> float:
     """L before any run: a spin adds less to it once its neighbours have frozen it."""
-    reach = np.minimum(_hot_spread(target), 1e100) / np.sqrt(max(target.num_spins, 1))
+    reach = _hot_spread(target) / np.sqrt(max(target.num_spins, 1))
     return float(np.sqrt(target.num_spins) * np.tanh(reach.max() / 1.5) * 1.5)
 
 

@@ -20,15 +20,14 @@ from dfgpu.flow.arithmetic import safe_log
 from dfgpu.flow.estimates import Estimate
 from dfgpu.flow.particles import Guide, Proposal
 from dfgpu.methods.corrected.runs import Runner, power_of_two
-from dfgpu.methods.corrected.sampler import Corrected
+from dfgpu.methods.corrected.sampler import SOUND_POPULATIONS, Corrected
 from dfgpu.methods.corrected.target import Target
 from dfgpu.methods.records import Plan
 from dfgpu.methods.sampler import Progress
 
 FEWEST_POPULATIONS = 32
-# Fewer effective populations than this give no sound error bar. The weights of single particles
-# have heavier tails than the means of populations, so more of those are needed.
-_SOUND_POPULATIONS, _SOUND_PARTICLES = 16, 64
+# The weights of single particles have heavier tails than the means of populations.
+_SOUND_PARTICLES = 64
 # No unbiased estimate exceeds e^c times the truth more often than e^-c.
 _MOST_EXCESS = 9.0
 _SIGMAS = 4.0
@@ -112,7 +111,7 @@ def fault_in(seen: Survey, least_ess: float) -> str | None:
             lambda m: f"{found.particles:,} particles are worth only {worth[m]:.3g}",
         )
         or first_fault(
-            carriers < _SOUND_POPULATIONS,
+            carriers < SOUND_POPULATIONS,
             lambda m: f"{carriers[m]:.3g} of {found.populations} populations carry the weight",
         )
         or first_fault(

@@ -23,8 +23,8 @@ _BIAS, _BLOCK_VISITS = 2.0**-13, 1 << 26
 _FEWEST_VISITS = 64
 _MOST_THINNING, _MOST_KEPT_BYTES = 1 << 10, 1 << 28
 _AVERAGED_VISITS, _MOST_AVERAGED = 1 << 28, 1 << 18
-# When fewer populations than this carry the weight, their scatter says nothing of the error.
-_FEWEST_CARRIERS = 4
+# Effective populations that a sound error bar needs, and that a run may fall to by bad luck.
+SOUND_POPULATIONS, _FEWEST_CARRIERS = 16, 4
 
 
 def _unevenness(ess: np.ndarray) -> np.ndarray:
@@ -76,9 +76,8 @@ class Corrected(Sampler):
         self.resampling_bias = _unevenness(estimate.ess) / self._particles + guide.rounding
         self._unfinished: dict[tuple[Any, ...], _Drawn] = {}
 
-    @staticmethod
-    def _error(estimate: Estimate) -> np.ndarray:
-        sound = estimate.effective_populations >= _FEWEST_CARRIERS
+    def _error(self, estimate: Estimate) -> np.ndarray:
+        sound = self._checked | (estimate.effective_populations >= SOUND_POPULATIONS)
         return np.where(sound, estimate.log_z_error, np.inf)
 
     @property
