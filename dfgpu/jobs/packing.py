@@ -75,9 +75,12 @@ def pack(model: Model, states: Array, backend: Backend, *, keep_bits: bool = Tru
 def unpack(model: Model, bits: np.ndarray) -> np.ndarray:
     """The states (..., N) that `bits` (..., bytes) hold."""
     width, variables = bits_per_digit(model), model.num_variables
-    planes = np.unpackbits(np.ascontiguousarray(bits), bitorder="little")
-    planes = planes.reshape(*bits.shape[:-1], 8 * bits.shape[-1])[..., : variables * width]
-    digits = planes[..., ::width].astype(model.dtype)
-    for place in range(1, width):
-        digits |= planes[..., place::width].astype(model.dtype) << place
-    return np.asarray(model.values(digits))
+    planes = np.unpackbits(np.ascontiguousarray(bits), bitorder="little").view(np.int8)
+    planes = planes.reshape(*bits.shape[:-1], 8 * bits.shape[-1])
+    if width == 1:
+        # With the padding still there, the rows form one long run.
+        return np.asarray(model.values(planes)[..., :variables])
+    digits = np.zeros((*bits.shape[:-1], variables), model.dtype)
+    for place in range(width):
+        digits |= planes[..., place : variables * width : width].astype(model.dtype) << place
+    return digits
