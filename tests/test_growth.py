@@ -197,31 +197,3 @@ def test_an_entry_that_starts_negligible_may_come_to_dominate():
     pulls = [((i,), [100, 0] if i < 20 else [0, 101]) for i in range(40)]
     sampler = dfgpu.solve(FactorGraph([2] * 40, ties + pulls, log=True))
     assert sampler.log_z == pytest.approx(np.logaddexp(2000, 2020), rel=1e-14)
-
-
-@pytest.mark.parametrize(
-    ("shape", "periodic", "bits"), [((20, 20), False, 21), ((8, 60), True, 18)]
-)
-def test_labels_do_not_matter_to_the_plan(shape, periodic, bits):
-    model = dfgpu.lattice(shape, periodic=periodic, couplings="pm")
-    for seed in range(3):
-        labels = np.random.default_rng(seed).permutation(model.num_variables)
-        shuffled = Ising.from_edges(model.h, labels[model.edges], model.couplings)
-        assert dfgpu.plan(shuffled).details["largest_table"] <= 2**bits
-
-
-def test_a_tree_of_any_shape_has_small_tables():
-    parents = [np.random.default_rng(v).integers(v) for v in range(1, 3000)]
-    model = Ising({}, {(parent, v + 1): 0.5 for v, parent in enumerate(parents)})
-    sampler = dfgpu.solve(model)
-    assert sampler.log_z == pytest.approx(np.log(2) + 2999 * np.log(2 * np.cosh(0.5)))
-
-
-@pytest.mark.parametrize(
-    "model",
-    [dfgpu.lattice((200, 200)), dfgpu.lattice((10, 10, 10)), dfgpu.sherrington_kirkpatrick(400)],
-    ids=["square", "cubic", "dense"],
-)
-def test_a_wide_model_is_refused_with_its_need_and_a_way_out(model):
-    with pytest.raises(dfgpu.TooLargeError, match=r"too wide.*needs.*(B|bytes).*'annealed'"):
-        dfgpu.plan(model, method="growth")

@@ -1,0 +1,78 @@
+"""The planner: good orders whatever the labels, and quick refusals."""
+
+import itertools
+
+import networkx as nx
+import numpy as np
+import pytest
+
+import dfgpu
+from dfgpu import Ising
+
+
+def chimera(side):
+    graph = nx.Graph()
+    for i, j, a in itertools.product(range(side), range(side), range(4)):
+        graph.add_edges_from(((i, j, 0, a), (i, j, 1, b)) for b in range(4))
+        if i:
+            graph.add_edges_from(
+                [((i - 1, j, 0, a), (i, j, 0, a)), ((j, i - 1, 1, a), (j, i, 1, a))]
+            )
+    return graph
+
+
+def shuffled(graph, seed):
+    edges = np.array(nx.convert_node_labels_to_integers(graph).edges)
+    labels = np.random.default_rng(seed).permutation(len(graph))
+    return Ising.from_edges(np.zeros(len(graph)), labels[edges], np.full(len(edges), 0.1))
+
+
+@pytest.mark.parametrize(
+    ("graph", "width"),
+    [
+        (nx.grid_2d_graph(20, 20), 20),
+        (nx.grid_2d_graph(8, 60, periodic=True), 17),
+        (nx.grid_graph([4, 4, 12]), 16),
+        (chimera(4), 16),
+        (nx.strong_product(nx.path_graph(18), nx.path_graph(18)), 19),
+        (nx.complete_bipartite_graph(20, 60), 20),
+    ],
+    ids=["square", "narrow torus", "bar", "Chimera", "king's", "bipartite"],
+)
+def test_the_order_reaches_the_graphs_width_in_any_labelling(graph, width):
+    for seed in range(2):
+        tree = dfgpu.plan(shuffled(graph, seed)).route.elimination.tree
+        assert max(map(len, tree.scopes)) <= width
+
+
+def test_ln_z_equals_dwave_samplers_on_chimera():
+    samplers = pytest.importorskip("dwave.samplers")
+    graph = shuffled(chimera(2), 0)
+    weights = np.random.default_rng(0).normal(size=len(graph.edges))
+    model = Ising.from_edges(np.linspace(-1, 1, 32), graph.edges, weights)
+    theirs = samplers.TreeDecompositionSampler().sample(dfgpu.convert(model, to="dimod"))
+    assert dfgpu.solve(model).log_z == pytest.approx(theirs.info["log_partition_function"])
+
+
+def test_forty_dense_spins_and_a_24x24_lattice_fit_in_8_gb_uncut():
+    for model in (dfgpu.sherrington_kirkpatrick(40), dfgpu.lattice((24, 24))):
+        plan = dfgpu.plan(model, backend="numpy", memory="8GB")
+        assert (plan.method, plan.details["slices"]) == ("growth", 1)
+        assert plan.memory < 8e9
+
+
+def test_a_tree_of_any_shape_has_small_tables():
+    parents = [np.random.default_rng(v).integers(v) for v in range(1, 3000)]
+    model = Ising({}, {(parent, v + 1): 0.5 for v, parent in enumerate(parents)})
+    sampler = dfgpu.solve(model)
+    assert sampler.log_z == pytest.approx(np.log(2) + 2999 * np.log(2 * np.cosh(0.5)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [dfgpu.lattice((200, 200)), dfgpu.lattice((10, 10, 10)), dfgpu.sherrington_kirkpatrick(400)],
+    ids=["square", "cubic", "dense"],
+)
+def test_a_wide_model_is_refused_with_its_need_and_a_way_out(model):
+    with pytest.raises(dfgpu.TooLargeError, match=r"too wide.*needs.*(B|bytes).*'annealed'"):
+        dfgpu.plan(model, method="growth")
