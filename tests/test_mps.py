@@ -144,10 +144,11 @@ def test_error_bars_are_true():
     assert np.mean(np.abs(scores) < 2) > 0.88 and 0.75 < np.sqrt(np.mean(scores**2)) < 1.25
 
 
-def test_error_bars_allow_for_the_rare_heavy_weights_of_an_ordered_magnet():
-    sampler = solve(dfgpu.lattice((12, 12), periodic=True), 0.6, chi=12)
-    results = [sampler.sample(256, seed=seed) for seed in range(100)]
-    misses = [abs(r.log_z - kaufman((12, 12), 0.6)) > 2 * r.log_z_error for r in results]
+@pytest.mark.parametrize("beta", [0.6, 1.0])
+def test_error_bars_allow_for_the_rare_heavy_weights_of_an_ordered_magnet(beta):
+    sampler = solve(dfgpu.lattice((10, 10), periodic=True), beta, chi=8)
+    results = [sampler.sample(256, seed=seed) for seed in range(60)]
+    misses = [abs(r.log_z - kaufman((10, 10), beta)) > 2 * r.log_z_error for r in results]
     assert np.mean(misses) < 0.1
 
 

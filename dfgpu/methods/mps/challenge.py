@@ -57,6 +57,12 @@ class Pilot(NamedTuple):
         squares = np.square(weights / weights.mean(axis=1, keepdims=True) - 1)
         return float((squares.max(axis=1) ** 1.5 / (squares.sum(axis=1) + 1e-300)).max())
 
+    def frozen(self, edges: np.ndarray) -> float:
+        """The mean size of a bond's correlation, in the most ordered member."""
+        tails, heads = (self.digits[:, ends, :32] for ends in edges.T)
+        sizes = np.abs(2 * (tails == heads).mean(axis=2) - 1)
+        return float(sizes.sum(axis=1).max() / max(len(edges), 1))
+
     def pattern(self) -> np.ndarray:
         """(members, N): each spin's usual sign, once the draws are flipped to match the first."""
         spins = (2 * self.digits[:, :, :31] - 1).astype(np.float64)

@@ -26,6 +26,7 @@ _SINGLE_ROUNDED = 1e-4
 _MOST_MISSED = 1e-5
 # The error that unmet states may leave, in particles; and in units of a pilot's tail.
 _UNSEEN, _TAILS = 0.6, 8.0
+_ORDERED, _HARMLESS = 0.85, 1e-14
 
 
 @dataclass(frozen=True)
@@ -88,13 +89,22 @@ class Trial:
         found = self.pilot.estimate()
         return np.asarray(found.log_z - 8 * found.log_z_error - 0.1)
 
+    def _unseen(self) -> float:
+        """Weights may be even but for rare states, of which a short run meets none.
+
+        That is the rule when a model is cold or ordered. Otherwise a few draws that make most of
+        the scatter give it away.
+        """
+        cold = self._reach > _MILD and self.dropped > 0
+        ordered = self.dropped > _HARMLESS and self.pilot.frozen(self._target.edges) > _ORDERED
+        if cold or ordered or self.warmth.min() < 1:
+            return _UNSEEN
+        return min(_TAILS * self.pilot.tail(), _UNSEEN)
+
     def attempt(self, least_ess: float, least_log_z: np.ndarray, check: bool) -> Attempt:
         target, guide = self._target, self._guide
         particles = costs.CHECKED * (1 if self.ess > 0.5 else 8)
-        # Weights may be even but for rare states, of which a short run meets none. That is the rule
-        # when cold; otherwise, a few draws that make most of the scatter give it away.
-        cold = self.warmth.min() < 1 or (self._reach > _MILD and self.dropped > 0)
-        guide.unseen = _UNSEEN if cold else min(_TAILS * self.pilot.tail(), _UNSEEN)
+        guide.unseen = self._unseen()
         if not check or self.ess < least_ess / 2:
             return Attempt(guide, self._details(), costs.CHECKED, least_ess)
         witness, _ = self._swept(self._grid.turned(), "cross-checking")
