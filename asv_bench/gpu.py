@@ -6,11 +6,11 @@ python -m asv_bench.gpu [--backend numpy] [--seconds 590] [STAGE ...]
 import argparse
 import contextlib
 import os
-import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 import dfgpu
 
@@ -32,24 +32,24 @@ def stages(backend):
     }
 
 
+def stop(process):
+    """With its workers, which would otherwise keep the GPU's memory."""
+    for one in [*process.children(recursive=True), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            one.kill()
+    process.wait()
+
+
 def run(commands, folder, backend, deadline):
     for command in commands:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *command],
-            cwd=folder,
-            env=os.environ | {"DFGPU_BACKEND": backend},
-            start_new_session=True,
-        )
+        settings = os.environ | {"DFGPU_BACKEND": backend}
+        process = psutil.Popen([sys.executable, "-m", *command], cwd=folder, env=settings)
         try:
-            if process.wait(deadline - time.monotonic()):
+            if process.wait(max(deadline - time.monotonic(), 0)):
                 return "FAILED"
-        except subprocess.TimeoutExpired:
+        except psutil.TimeoutExpired:
+            stop(process)
             return "OUT OF TIME"
-        finally:
-            # With its workers, which would otherwise keep the GPU's memory.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
     return "passed"
 
 

@@ -1,0 +1,40 @@
+"""The parts of the GPU check that can be tried without a GPU."""
+
+import sys
+import time
+
+import pytest
+
+import dfgpu
+from asv_bench import gpu
+from asv_bench.peers.gpu_goals import GOALS, on_gpu
+from dfgpu.backend.cuda import why_no_gpu
+
+SMALL = {"size": 8, "side": 4, "rows": 100, "shape": (2, 3), "chains": 100}
+
+
+@pytest.mark.parametrize("name", GOALS)
+def test_each_goal_runs_at_a_small_size_and_gives_no_figure_on_a_cpu(name):
+    measure, settings, *_ = GOALS[name]
+    small = {key: SMALL.get(key, value) for key, value in settings.items()}
+    assert measure(dfgpu.get_backend(), **small) > 0
+    assert on_gpu(*GOALS[name], "numpy") == "skipped, no GPU"
+
+
+@pytest.mark.skipif(why_no_gpu() is None, reason="there is a GPU")
+def test_without_a_gpu_nothing_passes(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu"])
+    assert gpu.main().startswith("Nothing was run")
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "outcome"),
+    [
+        ("pass", 100, "passed"),
+        ("raise SystemExit(3)", 100, "FAILED"),
+        ("import time; time.sleep(100)", 0.1, "OUT OF TIME"),
+    ],
+)
+def test_a_stage_is_judged_by_its_status_and_its_deadline(tmp_path, code, seconds, outcome):
+    (tmp_path / "stage.py").write_text(code)
+    assert gpu.run([["stage"]], tmp_path, "numpy", time.monotonic() + seconds) == outcome
