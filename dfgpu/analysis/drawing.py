@@ -9,9 +9,9 @@ import numpy as np
 from dfgpu import io
 from dfgpu.errors import DfgpuError, import_extra
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
+# Mostly Okabe and Ito's colours, which stay apart for colour-blind readers.
 SAMPLED, EXACT, RIVAL = "#0072B2", "#000000", "#D55E00"
-OTHERS = ("#009E73", "#56B4E9", "#CC79A7", "#E69F00", "#999999")
+OTHERS = ("#009E73", "#56B4E9", "#CC79A7", "#E69F00", "#999999", "#882255", "#999933")
 # For a user's text, which Matplotlib would otherwise read as mathematics or TeX.
 AS_TEXT = {"parse_math": False, "usetex": False}
 _FORMATS = (".png", ".svg", ".pdf")
