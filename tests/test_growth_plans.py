@@ -57,7 +57,7 @@ def test_ln_z_equals_dwave_samplers_on_chimera():
 def test_forty_dense_spins_and_a_24x24_lattice_fit_in_8_gb_uncut():
     for model in (dfgpu.sherrington_kirkpatrick(40), dfgpu.lattice((24, 24))):
         plan = dfgpu.plan(model, backend="numpy", memory="8GB")
-        assert (plan.method, plan.details["slices"]) == ("growth", 1)
+        assert (plan.method, plan.details["slices"], plan.details["segments"]) == ("growth", 1, 1)
         assert plan.memory < 8e9
 
 

@@ -102,7 +102,8 @@ def _fit(sizes: _Sizes, members: int, backend: Backend) -> tuple[int, Schedule, 
     if len(checkpoints.starts) == 1 and needed <= _ALWAYS_ROOM and backend.fits(needed):
         return members, checkpoints, needed
     budget = backend.budget()
-    room = min(backend.comfortable(_CPU_TABLE_BYTES), budget)
+    # Recomputing a thin product costs little more than storing it; a large GEMM is worth keeping.
+    room = budget if 2 * sizes.fat_flops > sizes.flops else backend.comfortable(_CPU_TABLE_BYTES)
     whole = 8 * (sum(sizes.made) + 2 * sizes.largest)
     at_once = max(min(members, room // whole, MAX_ELEMENTS // sizes.largest), 1)
     checkpoints, needed = sizes.fitted(at_once, room)
