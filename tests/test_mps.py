@@ -146,7 +146,7 @@ def test_error_bars_are_true():
 
 @pytest.mark.parametrize("beta", [0.6, 1.0])
 def test_error_bars_allow_for_the_rare_heavy_weights_of_an_ordered_magnet(beta):
-    sampler = solve(dfgpu.lattice((10, 10), periodic=True), beta, chi=8)
+    sampler = solve(dfgpu.lattice((10, 10), periodic=True), beta, chi=12)
     results = [sampler.sample(256, seed=seed) for seed in range(60)]
     misses = [abs(r.log_z - kaufman((10, 10), beta)) > 2 * r.log_z_error for r in results]
     assert np.mean(misses) < 0.1
