@@ -42,7 +42,7 @@ def faults(source, package, part):
         if {"cupy", "cupyx"} & set(name.split(".")) and part != "backend":
             yield name
         if top == "dfgpu" and other not in ("", "__version__"):
-            home = dfgpu._HOME.get(other, other).split(".")[0]
+            home = other if other in RANK else getattr(dfgpu, other).__module__.split(".")[1]
             if RANK[home] >= RANK[part] and home != part:
                 yield name
 

@@ -96,7 +96,7 @@ class Model(ABC):
         if wrong.any():
             where = np.unravel_index(wrong.argmax(), wrong.shape)
             raise DfgpuError(self.wrong_value(int(where[-1]), states[where].item()))
-        return digits
+        return np.asarray(digits)
 
     def wrong_value(self, position: int, value: Any) -> str:
         size = int(self.sizes[position])

@@ -151,7 +151,7 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
         "largest_table": sizes.largest,
         "arithmetic": "logs" if elimination.in_logs else "plain",
         "slices": slices,
-        "sliced": sorted(sliced),
+        **({"sliced": sorted(sliced)} if sliced else {}),
         "segments": len(checkpoints.starts) * -(-members // at_once),
     }
     spare = max(at_once * sizes.largest, min(backend.memory or _SPARE_BYTES, _SPARE_BYTES) // 32)

@@ -1,0 +1,42 @@
+# The public names. Each loads on first use, and type checkers read them here.
+from . import dimod as dimod, io as io
+from .analysis import Comparison as Comparison, compare as compare, report as report
+from .backend import get_backend as get_backend
+from .errors import DfgpuError as DfgpuError, TooLargeError as TooLargeError
+from .flow.bridges import Bridge as Bridge, bridge as bridge
+from .flow.chain import MarkovChain as MarkovChain
+from .flow.dag import Dag as Dag, Policy as Policy
+from .flow.decision import Flow as Flow, decision_flow as decision_flow
+from .flow.gflownets import GFlowNet as GFlowNet, gflownet as gflownet
+from .flow.hypergrids import hypergrid as hypergrid
+from .flow.scoring import (
+    detailed_balance as detailed_balance,
+    final_law as final_law,
+    flow_matching as flow_matching,
+    l1_distance as l1_distance,
+    trajectory_balance as trajectory_balance,
+)
+from .flow.stationary import (
+    Control as Control,
+    average_cost as average_cost,
+    first_exit as first_exit,
+)
+from .io import load as load, save as save
+from .io.networks import save_network as save_network
+from .jobs import open_samples as open_samples, stream as stream, sweep as sweep
+from .methods.guided import guided as guided
+from .methods.metropolis import Metropolis as Metropolis
+from .methods.planner import plan as plan, sample as sample, solve as solve
+from .methods.random_growth import RandomGrowth as RandomGrowth
+from .methods.records import Plan as Plan, Result as Result
+from .methods.sampler import Sampler as Sampler
+from .models import FactorGraph as FactorGraph, Ising as Ising, Model as Model, Qubo as Qubo
+from .models.conversion import convert as convert
+from .models.generators import (
+    chain as chain,
+    lattice as lattice,
+    potts as potts,
+    sherrington_kirkpatrick as sherrington_kirkpatrick,
+)
+
+__version__: str
