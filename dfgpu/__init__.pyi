@@ -23,7 +23,13 @@ from .flow.stationary import (
 )
 from .io import load as load, save as save
 from .io.networks import save_network as save_network
-from .jobs import open_samples as open_samples, stream as stream, sweep as sweep
+from .jobs import (
+    StoredSamples as StoredSamples,
+    Sweep as Sweep,
+    open_samples as open_samples,
+    stream as stream,
+    sweep as sweep,
+)
 from .methods.guided import guided as guided
 from .methods.metropolis import Metropolis as Metropolis
 from .methods.planner import plan as plan, sample as sample, solve as solve
