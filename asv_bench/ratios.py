@@ -30,7 +30,8 @@ def best_times(jobs, device):
     times = {name: [] for name in jobs}
     for _ in range(MOST_ROUNDS):
         for name, job in jobs.items():
-            if sum(times[name]) < SECONDS_PER_SIDE:
+            # Twice if that is affordable: whoever goes first pays to touch fresh memory.
+            if sum(times[name]) < SECONDS_PER_SIDE * (3 if len(times[name]) == 1 else 1):
                 # Lets the idle threads of the side before stop spinning.
                 time.sleep(0.1)
                 start = time.perf_counter()

@@ -101,7 +101,7 @@ def run_legs(
         steps = sum(mover.steps for mover in leg)
         if steps or len(times) == 1:
             choices = max((mover.choices for mover in leg), default=1)
-            size = max(2 * backend.piece // (choices + 4), 16)
+            size = max(4 * backend.piece // (choices + 4), 16)
             pieces = chain_pieces(backend, members, len(rows), size)
             share = (steps / (len(times) - 1) if steps else 1.0) / max(len(pieces), 1)
             backend.map(functools.partial(run, leg=leg, done=done, share=share), pieces)

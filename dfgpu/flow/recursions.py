@@ -24,7 +24,7 @@ from dfgpu.flow.prior import Prior, Stage
 TRUSTED_WEIGHT = 1e-250
 _RESCALE_EVERY = 8
 _MOST_RESCALING = 1e50
-_CPU_TABLE_BYTES = 2500 << 20
+_CPU_TABLE_BYTES = 1800 << 20
 _CACHE_BYTES = 512 << 20
 # The target, both ends' tables, a step's input and a draw's running totals.
 _WORKING_TABLES = 6

@@ -121,7 +121,7 @@ def _gathering(part: Part, indexing: Indexing, step: Step, operands: Sequence[Ta
             for half, operand, width in zip(halves, operands, widths, strict=True)
         ]
         chosen = []
-        for some in spans(uniforms.shape[0], 2 * backend.piece // choices):
+        for some in spans(uniforms.shape[0], 4 * backend.piece // choices):
             weights = xp.take(tables[0], rows[0][some], axis=0)
             if len(tables) > 1:
                 ahead = xp.take(tables[1], rows[1][some], axis=0)

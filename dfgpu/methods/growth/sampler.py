@@ -84,7 +84,7 @@ class GrowthSampler(Sampler):
         """Chains in a piece: enough that threads do not queue for the interpreter."""
         variables = self.problem.model.num_variables + 1
         most = min(1024 * self.backend.piece, MAX_ELEMENTS // 2) // variables
-        return max(min(self.backend.piece // 2, most), 1)
+        return max(min(self.backend.piece, most), 1)
 
     def _arranger(self, part: Part) -> Callable[[list[Array], slice, int], Array]:
         """From the digits as drawn, and which of the part's members, to (members, N, rows)."""
