@@ -98,6 +98,18 @@ def test_a_bad_memory_size_is_refused(size):
         dfgpu.get_backend("numpy", memory=size)
 
 
+def test_a_large_array_is_reused_only_when_no_view_of_it_is_left():
+    backend = Backend()
+    with backend.working():
+        first = backend.empty((2, 1 << 21))
+        address, view = first.ctypes.data, first.T[5:, 1]
+        del first
+        second = backend.empty(1 << 22)
+        assert not np.shares_memory(second, view)
+        del view
+        assert backend.empty(1 << 22).ctypes.data == address
+
+
 def test_threads_keep_order_pass_errors_on_and_restore_blas():
     backend, before = Backend(threads=2), threadpool_info()
     meeting = threading.Barrier(2, timeout=30)

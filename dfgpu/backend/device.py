@@ -1,13 +1,14 @@
 """The backend: an array namespace, a device, a memory budget and a way to spread work."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from dfgpu.backend.memory import format_bytes, free_host_memory
+from dfgpu.backend.recycling import recycler
 from dfgpu.backend.threads import parallel_map, serial_blas
 from dfgpu.errors import TooLargeError
 
@@ -52,6 +53,8 @@ class Backend:
         return self.xp.asarray(values, dtype=dtype, device=self.device)
 
     def empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        if self.xp is np and dtype is None:
+            return recycler.empty(shape)
         return self.xp.empty(shape, dtype=dtype or self.xp.float64, device=self.device)
 
     def full(self, shape: int | tuple[int, ...], value: float, dtype: Any = None) -> Array:
@@ -83,9 +86,11 @@ class Backend:
         """`function` of each item, in order, over this backend's threads."""
         return parallel_map(function, items, self.threads)
 
-    def working(self) -> AbstractContextManager[None]:
-        """Wrap a run of `map` calls: BLAS's idle threads would otherwise spin against ours."""
-        return serial_blas()
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Wrap a job: large arrays are reused, and BLAS's idle threads do not spin against ours."""
+        with serial_blas(), recycler.active():
+            yield
 
     def free_memory(self) -> int:
         return free_host_memory()

@@ -12,19 +12,20 @@ from dfgpu.flow.tables import Scope, Table, merge_runs
 
 # The batch's axis goes by this name among the variables, which are numbered from 0.
 BATCH = -1
+_WIDE_ENOUGH = 64
 
 
 class _Operand(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[int, ...]
-    inner: int
 
 
 class _Tile(NamedTuple):
     left: tuple[slice, ...]
     right: tuple[slice, ...]
     out: tuple[slice, ...]
-    stack: int
+    left_shape: tuple[int, ...]
+    right_shape: tuple[int, ...]
     shape: tuple[int, ...]
 
 
@@ -68,24 +69,30 @@ def _layout(scopes: tuple[Scope, ...], sizes: tuple[tuple[int, int], ...], piece
     rows, columns = ([r for r in side if r in out and r not in shared] for side in (left, right))
     inner = [run for run in right if run not in out]
     tile = _tile_lengths([left, right, out], lengths, [rows, columns], piece)
-    result = shared + rows + columns
+    # A small matrix goes over separate runs of columns one by one, rather than have them copied.
+    size = math.prod(lengths[run] for run in inner)
+    stacked = columns[:-1] if columns and size <= _WIDE_ENOUGH <= tile[columns[-1]] else []
+    columns = columns[len(stacked) :]
+    result = shared + stacked + rows + columns
 
     def operand(runs: list[int], source: list[int], order: list[int]) -> _Operand:
         shape = tuple(lengths[run] for run in runs)
-        size = math.prod(lengths[run] for run in inner)
-        return _Operand(shape, tuple(source.index(run) for run in order), size)
+        return _Operand(shape, tuple(source.index(run) for run in order))
 
     tiles = []
     for cuts in itertools.product(*(spans(lengths[run], tile[run]) for run in out)):
         cut = dict(zip(out, cuts, strict=True))
         width = {run: part.stop - part.start for run, part in cut.items()}
         first, second = (tuple(cut.get(r, slice(None)) for r in side) for side in (left, right))
-        stack = math.prod(width[run] for run in shared)
-        tiles.append(_Tile(first, second, cuts, stack, tuple(width[run] for run in result)))
+        stack = [width[run] for run in shared]
+        first_shape = (*stack, *[1] * len(stacked), -1, size)
+        second_shape = (*stack, *(width[run] for run in stacked), -1, size)
+        shape = tuple(width[run] for run in result)
+        tiles.append(_Tile(first, second, cuts, first_shape, second_shape, shape))
     return _Layout(
         swap,
         operand(left, left, shared + rows + inner),
-        operand(right, right, shared + columns + inner),
+        operand(right, right, shared + stacked + columns + inner),
         operand(out, result, out),
         tiles,
     )
@@ -99,16 +106,16 @@ def contract(
     xp, members = backend.xp, max(left.values.shape[0], right.values.shape[0])
     named = [(BATCH, *t.scope) if t.values.shape[0] > 1 else t.scope for t in (left, right)]
     size = {BATCH: members, **{v: sizes[v] for v in (*left.scope, *right.scope)}}
-    plan = _layout((*named, (BATCH, *scope)), tuple(size.items()), backend.piece)
+    plan = _layout((*named, (BATCH, *scope)), tuple(size.items()), 2 * backend.piece)
     if plan.swap:
         left, right = right, left
     first = xp.reshape(left.values, plan.left.shape)
     second = xp.reshape(right.values, plan.right.shape)
 
     def multiplied(tile: _Tile) -> Array:
-        shape = (tile.stack, -1, plan.left.inner)
-        rows = xp.reshape(xp.permute_dims(first[(*tile.left, ...)], plan.left.axes), shape)
-        columns = xp.reshape(xp.permute_dims(second[(*tile.right, ...)], plan.right.axes), shape)
+        rows = xp.permute_dims(first[(*tile.left, ...)], plan.left.axes)
+        columns = xp.permute_dims(second[(*tile.right, ...)], plan.right.axes)
+        rows, columns = xp.reshape(rows, tile.left_shape), xp.reshape(columns, tile.right_shape)
         result = arithmetic.matmul(rows, columns.mT)
         return xp.permute_dims(xp.reshape(result, tile.shape), plan.out.axes)
 

@@ -32,7 +32,9 @@ class _Mixing(Linear):
     variance: bool = False
 
     def matmul(self, left: Array, right: Array) -> Array:
-        xp = self.backend.xp
+        xp, stack = self.backend.xp, right.shape[:-2]
+        left = xp.reshape(xp.broadcast_to(left, (*stack, *left.shape[-2:])), (-1, *left.shape[-2:]))
+        right = xp.reshape(right, (-1, *right.shape[-2:]))
         rows = xp.unstack(xp.reshape(left, (*left.shape[:2], 3, -1)), axis=2)
         columns = xp.unstack(xp.reshape(right, (right.shape[0], 3, -1, right.shape[2])), axis=1)
         if not self.in_logs:
