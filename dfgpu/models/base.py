@@ -1,13 +1,14 @@
 """What every model offers."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from dfgpu.backend import MAX_ELEMENTS, Array, Backend, get_backend, spans
+from dfgpu.backend import MAX_ELEMENTS, Array, Backend, Namespace, get_backend, spans
 from dfgpu.errors import DfgpuError, TooLargeError
 from dfgpu.models.inputs import real_array
 
@@ -158,6 +159,11 @@ def log_weights_of(energies: np.ndarray, beta: np.ndarray | float) -> np.ndarray
             return np.where(impossible, -np.inf, -beta * np.where(impossible, 0.0, energies))
         except FloatingPointError:
             raise DfgpuError("beta times the energy overflows float64; rescale them") from None
+
+
+def in_row_order(xp: Namespace, array: Array) -> Array:
+    """Contiguous, since `take` would otherwise copy the whole array at every call."""
+    return xp.reshape(xp.reshape(array, (math.prod(array.shape),)), array.shape)
 
 
 def members_of(stacked: Array, members: slice) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dfgpu.backend import Array, Backend, spans
 from dfgpu.errors import DfgpuError, whole_number
-from dfgpu.models.base import EnergyKernel, Model, Terms, members_of
+from dfgpu.models.base import EnergyKernel, Model, Terms, in_row_order, members_of
 from dfgpu.models.inputs import (
     MAX_TABLE_ENTRIES,
     checked_labels,
@@ -123,7 +123,7 @@ class FactorGraph(Model):
             groups.append((backend.asarray(tables.ravel()), backend.asarray(slots), axes))
 
         def kernel(digits: Array, members: slice) -> Array:
-            count, _, rows = digits.shape
+            digits, (count, _, rows) = in_row_order(xp, digits), digits.shape
             total = members_of(offsets, members) + backend.full((count, rows), 0.0)
             for entries, slots, axes in groups:
                 for part in spans(slots.shape[1], backend.piece // (count * rows)):

@@ -8,7 +8,7 @@ import numpy as np
 from dfgpu.backend import Array, Backend, spans
 from dfgpu.errors import DfgpuError
 from dfgpu.models import pairs
-from dfgpu.models.base import EnergyKernel, Model, Terms, members_of
+from dfgpu.models.base import EnergyKernel, Model, Terms, in_row_order, members_of
 from dfgpu.models.inputs import (
     MAX_EDGES,
     checked_labels,
@@ -134,12 +134,9 @@ class QuadraticModel(Model):
             tails, heads = (backend.asarray(ends.copy()) for ends in first.edges.T)
 
         def dense_sum(values: Array, members: slice) -> Array:
-            parts = []
-            for rows in spans(values.shape[2], backend.piece // (values.shape[0] * count)):
-                real = xp.astype(values[:, :, rows], xp.float64)
-                fields = members_of(matrices, members) @ real + members_of(linear, members).mT
-                parts.append(xp.sum(fields * real, axis=1))
-            return xp.concat(parts, axis=1)
+            real = xp.astype(values, xp.float64)
+            fields = members_of(matrices, members) @ real + members_of(linear, members).mT
+            return xp.sum(fields * real, axis=1)
 
         def sparse_sum(values: Array, members: slice) -> Array:
             width = max(2 * backend.piece // (values.shape[0] * values.shape[2]), 4)
@@ -153,8 +150,13 @@ class QuadraticModel(Model):
             return total[:, 0, :]
 
         def kernel(digits: Array, members: slice) -> Array:
-            total = (dense_sum if dense else sparse_sum)(first.values(digits), members)
-            return members_of(offsets, members) + cls.sign * total
+            if not digits.shape[2]:
+                return backend.empty((digits.shape[0], 0))
+            totals, chains = [], backend.piece // (count if dense else 8)
+            for rows in spans(digits.shape[2], max(chains // digits.shape[0], 128)):
+                values = in_row_order(xp, first.values(digits[:, :, rows]))
+                totals.append((dense_sum if dense else sparse_sum)(values, members))
+            return members_of(offsets, members) + cls.sign * xp.concat(totals, axis=1)
 
         return kernel
 

@@ -113,7 +113,7 @@ def sweep_blocks(
     for first, end in itertools.pairwise(bounds):
         while first < end:
             degree = int(degrees[first])
-            elements = 2**degree / 256 if layout.kind == "packed" else max(degree, 4) / 4
+            elements = 2**degree / 1024 if layout.kind == "packed" else max(degree, 4) / 8
             some = costs[first : min(first + max(int(piece / layout.chains / elements), 1), end)]
             # Spins of lower degree are padded, while that costs less than a block of their own.
             stop = first + int(np.sum(np.cumsum(costs[first] - some) <= 100))
