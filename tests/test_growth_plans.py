@@ -1,6 +1,7 @@
 """The planner: good orders whatever the labels, and quick refusals."""
 
 import itertools
+import json
 
 import networkx as nx
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import dfgpu
 from dfgpu import Ising
+from dfgpu.cli import main
 
 
 def chimera(side):
@@ -76,3 +78,14 @@ def test_a_tree_of_any_shape_has_small_tables():
 def test_a_wide_model_is_refused_with_its_need_and_a_way_out(model):
     with pytest.raises(dfgpu.TooLargeError, match=r"too wide.*needs.*(B|bytes).*'annealed'"):
         dfgpu.plan(model, method="growth")
+
+
+def test_moments_past_the_budget_are_refused_and_the_command_still_gives_ln_z(tmp_path, capsys):
+    model, path = dfgpu.sherrington_kirkpatrick(24), tmp_path / "dense.npz"
+    memory = dfgpu.plan(model).memory
+    sampler = dfgpu.solve(model, memory=memory)
+    with pytest.raises(dfgpu.TooLargeError, match="moments exactly needs"):
+        sampler.specific_heat()
+    dfgpu.save(model, path)
+    assert main(["solve", str(path), "--memory", str(memory), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["log_z"] == sampler.log_z

@@ -1,6 +1,7 @@
 """The shared kernels: the draw, products in either arithmetic, and checkpoints."""
 
 import string
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -86,7 +87,19 @@ def test_a_product_in_logs_loses_nothing_at_any_range(backend):
 @pytest.mark.parametrize("room", [0, 30, 60, 1000])
 def test_checkpoints_replay_every_state_within_their_peak(room):
     chosen = schedule([1000] * 100, [1000] * 100, lambda: 1000 * room)
-    assert chosen.peak <= 1000 * max(room, 16)
-    replay = Checkpoints(0, lambda total, k: total + k, 100, chosen.starts)
-    seen = [states[k - steps.start] for steps, states in replay.backwards() for k in steps[::-1]]
-    assert seen == [k * (k - 1) // 2 for k in range(99, -1, -1)]
+    assert chosen.peak <= 1000 * max(room, 20)
+    alive, most = weakref.WeakValueDictionary(), 0
+
+    def step(total, k):
+        nonlocal most
+        total = np.array(total + k)
+        alive[id(total)] = total
+        most = max(most, len(alive))
+        return total
+
+    replay = Checkpoints(0, step, 100, chosen.starts)
+    for _ in range(2):
+        segments = replay.backwards()
+        seen = [int(states[k - steps.start]) for steps, states in segments for k in steps[::-1]]
+        assert seen == [k * (k - 1) // 2 for k in range(99, -1, -1)]
+    assert 1000 * most <= chosen.peak

@@ -1,5 +1,6 @@
 """`sample`, `solve` and `plan`."""
 
+import sys
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -11,6 +12,7 @@ from dfgpu import io
 from dfgpu.backend import Backend, format_bytes, get_backend
 from dfgpu.cli import display
 from dfgpu.cli.parser import METHOD_OPTIONS, given, refuse_unused
+from dfgpu.errors import TooLargeError
 from dfgpu.flow.particles import relative_weights
 from dfgpu.io.printing import text_table
 from dfgpu.methods import planner
@@ -172,7 +174,12 @@ def solve(options: Namespace) -> None:
 
             save_network(sampler, options.save_network, overwrite=options.force)
         offered = [n for n in ("mean_energy", "entropy", "specific_heat") if hasattr(sampler, n)]
-        means = {name: getattr(sampler, name)() for name in offered}
+        try:
+            means = {name: getattr(sampler, name)() for name in offered}
+        except TooLargeError as refusal:
+            # ln Z is already known, and is still worth printing.
+            means = {}
+            print(f"dfgpu: {refusal}", file=sys.stderr)
         asked = [name for name in ("marginals", "correlations") if getattr(options, name)]
         laws = {name: getattr(sampler, name)() for name in asked}
     model = job.problem.model

@@ -92,10 +92,9 @@ class Linear:
 
 @dataclass(frozen=True)
 class Log:
-    """Logs of weights. `narrow` promises the condition of `rescaled_product`."""
+    """Logs of weights."""
 
     backend: Backend
-    narrow: bool = False
     is_log: ClassVar[bool] = True
     zero: ClassVar[float] = -math.inf
     one: ClassVar[float] = 0.0
@@ -126,8 +125,6 @@ class Log:
 
     def matmul(self, left: Array, right: Array) -> Array:
         xp = self.backend.xp
-        if self.narrow:
-            return rescaled_product(xp, left, right)
         stack = math.prod(np.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
         inner, columns = right.shape[-2:]
         room = max(4 * self.backend.piece // stack, 1)

@@ -5,7 +5,6 @@ to the last. So a few are kept, and the segment after each is computed again whe
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -19,28 +18,32 @@ class Schedule(NamedTuple):
     peak: int
 
 
-def _cut(made: Sequence[int], live: Sequence[int], room: int) -> Schedule | None:
-    starts, kept, segment, peak = [0], live[0], 0, 0
-    for step, size in enumerate(made):
-        if segment and kept + segment + size > room:
-            starts.append(step)
-            kept, segment = kept + live[step], 0
-        segment += size
-        peak = max(peak, kept + segment)
-    return Schedule(tuple(starts), peak) if peak <= room else None
+def _cut(made: Sequence[int], live: Sequence[int], longest: float) -> Schedule:
+    """Segments of at most `longest` bytes, cut from the end: the last is not computed twice."""
+    starts, segment, largest = [0], 0, 0
+    for step in reversed(range(len(made))):
+        if segment and segment + made[step] > longest:
+            starts.append(step + 1)
+            segment = 0
+        segment += made[step]
+        largest = max(largest, segment)
+    # Every checkpoint stays for the next replay, beside whichever segment is being read.
+    return Schedule(tuple(sorted(starts)), largest + sum(live[step] for step in starts))
 
 
 def schedule(made: Sequence[int], live: Sequence[int], room: Callable[[], int]) -> Schedule:
-    """The fewest segments that fit `room()` bytes, or else the least memory that any need.
+    """The longest segments that fit `room()` bytes, or else the least memory that any need.
 
     Step k allocates `made[k]` bytes, and restarting before it takes `live[k]` bytes.
     """
-    everything = Schedule((0,), sum(made) + (live[0] if made else 0))
-    if everything.peak <= 1 << 12 or everything.peak <= (allowed := room()):
-        return everything
-    while (found := _cut(made, live, allowed)) is None:
-        allowed = max(math.ceil(allowed * 1.05), max(made))
-    return found
+    best = Schedule((0,), sum(made) + (live[0] if made else 0))
+    if best.peak <= 1 << 12 or best.peak <= (allowed := room()):
+        return best
+    longest = float(sum(made))
+    while best.peak > allowed and longest > max(made, default=0):
+        longest *= 0.95
+        best = min(best, _cut(made, live, longest), key=lambda chosen: chosen.peak)
+    return best
 
 
 class Checkpoints(Generic[State]):

@@ -161,6 +161,12 @@ class GrowthSampler(Sampler):
         run_chains(part, self._indexing, starters, keys.shape[0], finish)
         return [done[number] for number in range(len(pieces))]
 
+    def _require_tables(self, count: int, job: str) -> None:
+        """The plan counts the solve alone; `job` takes this many more of its largest tables."""
+        needed = 8 * count * self._route.members_at_once * self.plan.details["largest_table"]
+        way_out = "estimate them from samples, which need no more memory"
+        self.backend.require(needed, f"computing {job} exactly", way_out)
+
     def _parts(self) -> Iterator[tuple[slice, int]]:
         """Members, and a slice that has weight for them."""
         for members in self._batches:
@@ -170,6 +176,7 @@ class GrowthSampler(Sampler):
     @functools.cached_property
     def _posterior(self) -> Posterior:
         model, count = self.problem.model, self.problem.members
+        self._require_tables(5, "the marginals")
         marginals = np.zeros((count, model.num_variables, model.sizes.max(initial=2)))
         correlations = np.zeros((count, len(model.edges)))
         with self.backend.working():
@@ -188,6 +195,7 @@ class GrowthSampler(Sampler):
 
     @functools.cached_property
     def _energy(self) -> tuple[np.ndarray, np.ndarray]:
+        self._require_tables(16, "the energy's moments")
         means, variances = np.zeros((2, *self._shares.shape))
         with self.backend.working():
             for members, number in self._parts():
