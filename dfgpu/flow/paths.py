@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from dfgpu.backend import Array, Backend, Streams
-from dfgpu.flow.batching import chain_pieces, in_member, member_of_chains
+from dfgpu.flow.batching import chain_pieces, member_of_chains
 from dfgpu.flow.checkpoints import Checkpoints
 from dfgpu.flow.draw import Categorical
 from dfgpu.flow.prior import SizedMover, Stage
@@ -19,10 +19,9 @@ _MOVER_BYTES = 6 << 20
 
 def starting_from(backend: Backend, weights: Array) -> Starter:
     """Draws first states in proportion to `weights` (members, states)."""
-    laws, xp = Categorical(backend, weights), backend.xp
-    return lambda member, _, uniform: laws.draw(
-        uniform, in_member(xp.zeros_like(member), member, weights, 1)
-    )
+    # The weights are not kept: they are as large as a table of desirabilities.
+    laws, stride = Categorical(backend, weights), int(weights.shape[0] > 1)
+    return lambda member, _, uniform: laws.draw(uniform, member * stride)
 
 
 def in_legs(movers: Iterable[SizedMover]) -> Iterator[list[SizedMover]]:
@@ -135,6 +134,7 @@ def run_chains(
     if states is None:
         weights = recursions.by_pieces(arithmetic.multiply, recursions.initial, pulls.last)
         start = starting_from(backend, arithmetic.relative(weights))
+        del weights
     else:
 
         def start(member: Array, row: Array, uniform: Array, /) -> Array:

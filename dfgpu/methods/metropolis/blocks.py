@@ -120,17 +120,23 @@ class Block:
         backend, sites, table = arithmetic.backend, matrices.sites, matrices.table.values
         xp, width = backend.xp, self.choices
         layout = (*(s for s in self.pulling[0] if s not in sites), *_descending(sites))
-        held = reordered(backend, Table(desirability, self.pulling[0]), layout, matrices.sizes)
-        ahead, prior = xp.reshape(held.values, (-1, width)), xp.reshape(table, (-1, width))
+        flat, prior = xp.reshape(desirability, (-1,)), xp.reshape(table, (-1, width))
+        # The last table of a run is in index order, and is read in place rather than copied.
+        in_rows, apart = layout == self.pulling[0], backend.arange(width) << sites.start
         lookups = matrices.row_lookups(layout)
         moved = [((2 << place) - 1) << sites.start for place in range(len(sites))]
 
         def move(member: Array, state: Array, uniform: Array) -> list[Array]:
             parts = [xp.take(part, (state >> bit) & (part.shape[0] - 1)) for bit, part in lookups]
             rows = sum(parts[1:], parts[0])
-            far = in_member(rows >> 32, member, desirability, desirability.shape[1] // width)
+            if in_rows:
+                far = in_member(rows >> 32, member, desirability, desirability.shape[1] // width)
+                ahead = backend.take(xp.reshape(flat, (-1, width)), far)
+            else:
+                far = in_member(state & ~moved[-1], member, desirability, desirability.shape[1])
+                ahead = backend.take(flat, far[:, None] + apart)
             near = in_member(rows & 0xFFFFFFFF, member, table, table.shape[1] // width)
-            weights = arithmetic.multiply(backend.take(prior, near), backend.take(ahead, far))
+            weights = arithmetic.multiply(backend.take(prior, near), ahead)
             change = state ^ (draw(backend, arithmetic.relative(weights), uniform) << sites.start)
             return [state ^ (change & mask) for mask in moved]
 
