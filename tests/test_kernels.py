@@ -17,7 +17,7 @@ from dfgpu.flow.tables import Table, product, summed_to
 BELOW_ONE = np.nextafter(1.0, 0.0)
 
 
-@pytest.mark.parametrize("padding", [0, 40])
+@pytest.mark.parametrize("padding", [0, 40, 80])
 @pytest.mark.parametrize("scale", [1.0, 1e-280, 1e280])
 def test_a_state_of_zero_weight_is_never_drawn(backend, padding, scale):
     row = scale * np.array([0, 0.1, 0.2, 0.7, 0, *[0] * padding])

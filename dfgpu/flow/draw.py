@@ -11,7 +11,7 @@ import numpy as np
 from dfgpu.backend import Array, Backend
 
 # Up to this many choices, running totals come faster from a matmul than from a scan.
-_FEW = 32
+_FEW = 64
 
 
 @functools.lru_cache(maxsize=256)
