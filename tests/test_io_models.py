@@ -7,8 +7,7 @@ import dimod
 import numpy as np
 import pytest
 from dimod.serialization import coo
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import dfgpu
 from dfgpu import DfgpuError, FactorGraph, Ising, Qubo

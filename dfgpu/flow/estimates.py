@@ -113,4 +113,4 @@ class Estimate:
 
     @property
     def ess(self) -> np.ndarray:
-        return self.worth / self.particles
+        return np.asarray(self.worth / self.particles)

@@ -153,7 +153,7 @@ def _log_mass(seen: Survey, side: int) -> np.ndarray:
 
 def outweighed(seen: Survey, rival: Survey) -> str | None:
     return first_fault(
-        (_log_mass(rival, -1) > _log_mass(seen, 1)).any(axis=1),
+        np.asarray((_log_mass(rival, -1) > _log_mass(seen, 1)).any(axis=1)),
         lambda m: "a run by another route finds weight in states that it misses",
     )
 
