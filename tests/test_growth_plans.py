@@ -47,6 +47,23 @@ def test_the_order_reaches_the_graphs_width_in_any_labelling(graph, width):
         assert max(map(len, tree.scopes)) <= width
 
 
+@pytest.mark.parametrize("beta", [20.0, 1e4])
+@pytest.mark.parametrize(
+    "graph",
+    [
+        nx.grid_2d_graph(8, 100, periodic=True),
+        nx.grid_2d_graph(22, 22),
+        chimera(5),
+        nx.complete_bipartite_graph(20, 100),
+        nx.lollipop_graph(34, 3000),
+        nx.complete_graph(40),
+    ],
+    ids=["narrow torus", "square", "Chimera", "bipartite", "lollipop", "complete"],
+)
+def test_what_is_exact_when_warm_is_exact_when_cold(graph, beta):
+    assert dfgpu.plan(shuffled(graph, 0), beta=10 * beta, backend="numpy", memory="8GB").exact
+
+
 def test_ln_z_equals_dwave_samplers_on_chimera():
     samplers = pytest.importorskip("dwave.samplers")
     graph = shuffled(chimera(2), 0)

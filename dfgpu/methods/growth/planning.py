@@ -43,7 +43,10 @@ class Route(NamedTuple):
 
 
 class _Sizes:
-    """Entries that each step allocates and keeps waiting, for one member."""
+    """Entries that each step allocates and keeps waiting, for one member.
+
+    `fat_flops` are those of the largest product of two halves.
+    """
 
     def __init__(self, elimination: Elimination) -> None:
         volume, waiting = elimination.tree.volume, list[int]()
@@ -58,7 +61,7 @@ class _Sizes:
             self.largest = max(self.largest, out, *sizes)
             flops = 2.0 * out * volume(set(step.group).intersection(step.operands[-1].scope))
             self.flops += flops
-            self.fat_flops += flops * step.fat
+            self.fat_flops = max(self.fat_flops, flops * step.fat)
             waiting[len(waiting) - step.takes :] = [out]
 
     def fitted(self, members: int, room: int) -> tuple[Schedule, int]:
@@ -69,9 +72,10 @@ class _Sizes:
         return chosen, chosen.peak + working
 
 
-def _worth_pruning(potentials: Potentials, sizes: _Sizes) -> bool:
-    """Whether large products may have to be taken entry by entry, for the cold."""
-    return sizes.fat_flops > _FLOPS_IN_LOGS and potentials.total_spread(slice(None)) > WARM_SPREAD
+def _slow_when_cold(potentials: Potentials, sizes: _Sizes) -> bool:
+    """Whether most of the work is one large product that may have to be taken entry by entry."""
+    large = sizes.fat_flops > max(_FLOPS_IN_LOGS, sizes.flops / 4)
+    return large and potentials.total_spread(slice(None)) > WARM_SPREAD
 
 
 def _too_wide(problem: Problem, backend: Backend, need: str) -> TooLargeError:
@@ -131,10 +135,10 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
         uncut = uncut or sizes
         cost = slices * elimination.cost / (1 if sliced else members)
         fitted = _fit(sizes, 1 if sliced else members, backend)
-        # A long thin model costs what its length needs; only width is a reason to refuse.
-        affordable = cost <= most_cost or slices * sizes.largest <= 1 << 22
-        pruned = elimination.in_logs and (pruned or _worth_pruning(potentials, sizes))
-        unwieldy = pruned and sizes.fat_flops > _FLOPS_IN_LOGS and slices < _PRUNED_SLICES
+        # Only width is a reason to refuse: not length, nor slicing an accepted model for speed.
+        affordable = pruned or cost <= most_cost or slices * sizes.largest <= 1 << 22
+        cold = elimination.in_logs and _slow_when_cold(potentials, sizes)
+        unwieldy = cold and slices < _PRUNED_SLICES and cost <= 4 * most_cost
         if fitted and affordable and not unwieldy:
             break
         if not affordable or len(tree.sizes) <= 1:
@@ -143,6 +147,7 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
             need = f"it needs {format_bytes(needed)}{exactly} and {uncut.flops:.2g} flops"
             more = f", at least effort={cost / most_cost * effort:.2g}" if not affordable else ""
             raise _too_wide(problem, backend, need + more)
+        pruned = pruned or (cold and fitted is not None)
         sliced.append(_most_shared(elimination, sizes.largest))
         tree = Tree(graph, [v for v in tree.variables if v != sliced[-1]], variable_sizes)
     at_once, checkpoints, needed = fitted
@@ -155,6 +160,8 @@ def plan(problem: Problem, backend: Backend, *, effort: float = 1.0) -> Plan:
         "segments": len(checkpoints.starts) * -(-members // at_once),
     }
     spare = max(at_once * sizes.largest, min(backend.memory or _SPARE_BYTES, _SPARE_BYTES) // 32)
-    route = Route(potentials, elimination, sliced, at_once, checkpoints, spare, pruned)
+    route = Route(
+        potentials, elimination, sliced, at_once, checkpoints, spare, pruned and elimination.in_logs
+    )
     work = members * slices * sizes.flops
     return Plan("growth", True, needed, work, backend.name, details, route=route)
