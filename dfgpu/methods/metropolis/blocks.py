@@ -34,7 +34,8 @@ def block_entries(rule: Rule, sites: range) -> int:
 def partition(rule: Rule) -> list[range] | None:
     """The largest blocks whose matrices are small beside a table of states, if there are any."""
     members, count = rule.fields.shape
-    for size, most_bits in ((5, count - 4), *((size, max(count - 1, 14)) for size in (4, 3, 2))):
+    usual = max(count - 1, 14)
+    for size, most_bits in ((5, count - 4), (4, usual), (3, usual), (2, usual)):
         blocks = [range(count)[part] for part in spans(count, size)]
         if all(block_entries(rule, b) <= members * 2**most_bits for b in blocks):
             return blocks

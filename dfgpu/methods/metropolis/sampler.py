@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dfgpu.backend import MAX_ELEMENTS, Array, Backend
-from dfgpu.errors import TooLargeError
+from dfgpu.backend import Array, Backend
 from dfgpu.flow.arithmetic import Linear
+from dfgpu.flow.checks import require_array
 from dfgpu.flow.decision import Flow
 from dfgpu.flow.recursions import table_schedule
 from dfgpu.methods.metropolis.prior import Metropolis
@@ -33,9 +33,7 @@ def plan(
     chosen, memory = table_schedule(prior, [0] * (len(runs) + 1), problem.members, Linear(backend))
     job = f"the Metropolis prior on {prior.num_sites} spins with {prior.steps:,} steps"
     way_out = "use method 'auto', fewer steps or a smaller batch"
-    backend.require(memory, job, way_out)
-    if problem.members * prior.num_states(0) > MAX_ELEMENTS:
-        raise TooLargeError(f"{job} needs an array of over 2^31 entries; {way_out}")
+    require_array(backend, problem.members * prior.num_states(0), memory, job, way_out)
     choices = sum(1 << len(sites) if scan == "sweep" else len(sites) + 1 for sites in runs)
     passes = 2 if len(chosen.starts) == 1 else 3
     work = 2.0 * passes * choices * problem.members * prior.num_states(0)
